@@ -1,0 +1,207 @@
+"""The Python interface, on the same rule, sources and engines as the command."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from detpost import labels as label_codes
+from detpost import pipeline
+from detpost.boxes import FORMATS, Array, for_kernels
+from detpost.engines import choice
+from detpost.engines.contract import Engine
+from detpost.engines.cpu import CpuEngine
+from detpost.errors import DataError, UsageError
+from detpost.report import Report
+from detpost.rule import Block, Rule
+from detpost.settings import PriorSettings, flag, resolve
+from detpost.sources import base
+from detpost.threads import available_cores
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from detpost.engines.gpu.resident import ResidentRule
+    from detpost.priors.tiling import Layout
+
+_READS_FILES = frozenset(("priors", "valid_count", "images", "class_names"))
+_DLPACK_CUDA = (2, 13)  # device and managed memory
+
+
+def _remembered(build: Any, given: dict[str, Any]) -> Any:
+    """`build` is cached on its keywords, unless one is mutable or names a file that may have changed."""
+    for value in given.values():
+        if not isinstance(value, float | int | np.generic | None) and not (
+            "." not in value if isinstance(value, str) else isinstance(value, tuple) and all(isinstance(part, float | int) for part in value)
+        ):
+            return build.__wrapped__(**given)
+    return build(**given) if _READS_FILES.isdisjoint(given) else build.__wrapped__(**given)
+
+
+class _Plan:
+    """All that `nms` can work out from the settings alone."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.settings = settings = pipeline.settings_from(given)
+        for name in ("emit", "fields", "column", "group_by", "category_ids"):
+            if name in settings.typed:
+                raise UsageError(f"detpost.nms takes separate arrays and gives row numbers, so {flag(name)} does not apply")
+        self.threads = settings.threads or available_cores()
+        encoding, self.order = FORMATS[settings.box_format]
+        # These need the checks and look-ups of a full array source.
+        self.is_direct = (
+            all(getattr(settings, name) is None for name in ("priors", "valid_count", "images", "dequantize"))
+            and settings.clip_boxes in (None, "none")
+            and isinstance(settings.max_per_image, int | None)
+            and settings.activation != "softmax"
+        )
+        self.rule = Rule(settings, encoding, class_names=base.class_names(settings))
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        # One call gives `auto` nothing to project from, so host arrays stay on the host.
+        return choice.open_gpu() if self.settings.engine == "gpu" else CpuEngine(self.threads)
+
+    @functools.cached_property
+    def resident(self) -> "ResidentRule":
+        from detpost.engines.gpu.resident import ResidentRule
+
+        return ResidentRule(self.rule)
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _plan(**given: Any) -> _Plan:
+    return _Plan(given)
+
+
+def _locate(image: int, row: int) -> str:
+    return f"row {row}"
+
+
+@functools.lru_cache(maxsize=256)
+def _one_span(rows: int) -> Array:
+    return np.array([[0, 0, rows]])
+
+
+def nms(boxes: Any, scores: Any, labels: Any = None, **settings: Any) -> Any:
+    """The int64 rows of one image that non-maximum suppression keeps, best first.
+
+    `boxes` is [N, 4], as x1, y1, x2, y2 unless `box_format` says otherwise. `scores` is [N], or [N, C] with
+    `best_class=True`. Boxes with different `labels` never suppress each other, and a negative label marks
+    padding. A box is dropped when its IoU with a kept box is above `iou_threshold`, 0.5 by default; equal
+    scores go to the lower row. `settings` are the flags of `detpost nms`, with underscores.
+
+    CuPy arrays, and other CUDA arrays through DLPack, stay on their device and give a CuPy array.
+
+    >>> nms([[0, 0, 10, 10], [1, 0, 11, 10], [50, 50, 60, 60]], [0.9, 0.8, 0.7])
+    array([0, 2])
+    """
+    plan: _Plan = _remembered(_plan, settings)
+    if type(boxes) is not np.ndarray or type(scores) is not np.ndarray:
+        if _on_device(boxes) or _on_device(scores):
+            return _on_the_device(plan, boxes, scores, labels)
+        boxes, scores = _on_host(boxes, "boxes"), _on_host(scores, "scores")
+    if labels is not None:
+        labels = _on_host(labels, "labels")
+    shape = scores.shape
+    if not (
+        plan.is_direct and len(shape) == 1 and boxes.shape == (shape[0], 4) and (labels is None or labels.shape == shape)
+        and boxes.dtype.kind in "fiu" and scores.dtype.kind in "fiu"
+    ):  # fmt: skip
+        return _through_source(plan, boxes, scores, labels)
+    sides, (x1, y1, x2, y2) = for_kernels(boxes).T, plan.order
+    codes = None if labels is None else label_codes.encode(labels, "labels")
+    block = Block((sides[x1], sides[y1], sides[x2], sides[y2]), scores, _one_span(shape[0]), _locate, codes)
+    outcome = plan.rule.apply(block, plan.engine)
+    return outcome.rows[outcome.kept] if plan.settings.order == "score" else base.arrange(outcome, codes, plan.settings.order).rows
+
+
+def _on_device(array: Any) -> bool:
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_CUDA
+
+
+def _detached(array: Any) -> Any:
+    """A PyTorch tensor that tracks gradients refuses to be read."""
+    return array.detach() if getattr(array, "requires_grad", False) else array
+
+
+def _on_host(array: Any, name: str) -> Array:
+    try:
+        return np.asarray(_detached(array))
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{name} cannot be read as an array beside the others ({error})") from None
+
+
+def _on_the_device(plan: _Plan, *arrays: Any) -> Any:
+    from detpost.engines.gpu import device
+
+    cupy = device.cupy()
+    if not all(array is None or type(array) is cupy.ndarray for array in arrays):
+        if not all(array is None or _on_device(array) for array in arrays):
+            raise DataError("some arrays are on the GPU and some on the host. Move boxes, scores and labels to one place")
+        arrays = tuple(None if array is None else cupy.from_dlpack(_detached(array)) for array in arrays)
+    return plan.resident.apply(*arrays)
+
+
+def _through_source(plan: _Plan, boxes: Array, scores: Array, labels: Array | None) -> Array:
+    from detpost.sources import layout
+    from detpost.sources.arrays import ArraySource
+    from detpost.sources.files import DumpFile
+
+    arrays = {"boxes": boxes, "scores": scores} | ({} if labels is None else {"labels": labels})
+    dump = layout.separate(arrays, "the input", plan.settings)
+    if len(dump.scores) != 1:
+        raise DataError(f"detpost.nms takes one image, but boxes have shape {list(boxes.shape)}. Call it for each")
+    if (dump.classes or 1) > 1 and not plan.settings.best_class:
+        raise UsageError(
+            "row numbers cannot say for which of several classes a box was kept. "
+            "Pass best_class=True, or one score and label a row"
+        )
+    (task,) = ArraySource([DumpFile("", lambda: dump)], plan.settings, plan.threads).tasks()
+    rows: Array = task(plan.engine).piece["index"]
+    return rows
+
+
+def filter_table(table: "pa.Table", **settings: Any) -> "pa.Table":
+    """The rows of a table of detections that NMS keeps, with an `index` column of their places in it.
+
+    Columns are recognised as by `detpost nms`, and `settings` are its flags, with underscores.
+    """
+    import pyarrow as pa
+
+    from detpost.io import arrow
+    from detpost.io.tables import MemoryInput
+    from detpost.sources.tables import TableSource
+
+    if not isinstance(table, pa.Table):
+        try:
+            table = pa.table(table)
+        except (TypeError, ValueError) as error:
+            raise DataError(f"filter_table takes a pyarrow.Table, not {type(table).__name__} ({error})") from None
+    resolved = pipeline.settings_from(settings)
+    threads = resolved.threads or available_cores()
+    source = TableSource(MemoryInput(table), resolved)
+    with pipeline.running(source, choice.choose(resolved.engine, threads), threads, Report()) as pieces:
+        return pa.concat_tables(map(arrow.to_table, pieces))
+
+
+@functools.lru_cache(maxsize=16, typed=True)
+def _layout(**given: Any) -> tuple["Layout", str]:
+    from detpost.priors.grids import levels_for
+    from detpost.priors.tiling import Layout
+
+    settings = resolve(PriorSettings, given)
+    return Layout(levels_for(settings), settings.prior_format), settings.engine
+
+
+def prior_boxes(preset: str | None = None, **settings: Any) -> Array:
+    """float32 [N, 4] prior boxes, as corners unless `prior_format` says otherwise.
+
+    They come from a preset, or from one level's settings: the flags of `detpost priors`, with underscores.
+
+    >>> prior_boxes("ssd300").shape
+    (8732, 4)
+    """
+    layout, engine = _remembered(_layout, {"preset": preset, **settings})
+    boxes: Array = layout.boxes(choice.open_gpu().tile if engine == "gpu" else None)
+    return boxes

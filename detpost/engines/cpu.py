@@ -1,0 +1,107 @@
+"""The CPU engine: one walk an image, and strips on several threads for a huge one."""
+
+import numpy as np
+
+from detpost import kernels
+from detpost.boxes import Array
+from detpost.engines.contract import NO_LIMIT, UNDECIDED, Batch, reach
+from detpost.threads import parallel
+
+HUGE_IMAGE = 60_000  # candidates from which strips pay, through threads and through the cache
+STRIP_SIZE = 25_000
+_UNLIMITED = np.array([NO_LIMIT])
+
+
+class CpuEngine:
+    name = "cpu"
+
+    def __init__(self, threads: int, reason: str = "asked for") -> None:
+        self.threads, self.reason = threads, reason
+        self.seconds: dict[str, float] = {}
+
+    def suppress(self, batch: Batch, best_suppressor: bool = False) -> Array:
+        if len(batch.groups) < HUGE_IMAGE or best_suppressor or np.diff(batch.offsets).max() < HUGE_IMAGE:
+            return _walk(batch, best_suppressor)
+        verdicts = []
+        limits = np.broadcast_to(batch.image_limits, len(batch.offsets) - 1)
+        for start, stop, limit in zip(batch.offsets[:-1], batch.offsets[1:], limits, strict=True):
+            image = _part(batch, batch.boxes[start:stop], batch.groups[start:stop])
+            # Strips cannot stop at a limit, so they lose to one walk where that ends early.
+            spread = stop - start >= HUGE_IMAGE and 8 * min(limit, batch.group_limit) > stop - start
+            found = self._in_strips(image) if spread else None
+            if found is None:
+                found = _walk(image._replace(group_limit=batch.group_limit, image_limits=np.array([limit])))
+            verdicts.append(np.add(found, start, out=found, where=found >= 0) if start else found)
+        return verdicts[0] if len(verdicts) == 1 else np.concatenate(verdicts)
+
+    def _in_strips(self, image: Batch) -> Array | None:
+        """Each strip settles the boxes that no other strip can affect, and one last walk settles the rest.
+
+        Gives None where too much hangs on boxes that lie in two strips.
+        """
+        count = len(image.groups)
+        strip_count = max(count // STRIP_SIZE, min(self.threads, 3 * count // STRIP_SIZE), 2)
+        cuts = _cuts(image, strip_count)
+        shares = np.linspace(0, count, self.threads + 1).astype(int).tolist()
+        places = np.zeros((self.threads, strip_count + 16), np.int64)[:, :strip_count]  # a cache line apart
+
+        def deal(out: tuple[Array, Array, Array, Array] | None) -> None:
+            def deal_share(i: int) -> None:
+                kernels.active.deal(image.boxes, image.groups, shares[i], shares[i + 1], cuts, places[i], out)
+
+            parallel(deal_share, list(range(self.threads)), self.threads)
+
+        deal(None)
+        total = int(places.sum())
+        if total > 1.2 * count:
+            return None
+        places[:] = places.T.cumsum().reshape(strip_count, -1).T - places
+        edges = [*places[0].tolist(), total]
+        boxes, shared = np.empty((total, 4), image.boxes.dtype), np.empty(total, np.uint8)
+        groups, positions = np.empty((2, total), np.int32)
+        deal((boxes, groups, positions, shared))
+        verdicts = np.full(count, UNDECIDED, np.int32)
+
+        def walk_strip(strip: slice) -> bool:
+            part = _part(image, boxes[strip], groups[strip])
+            found = _try_walk(part, False, shared[strip], STRIP_SIZE // 3)
+            if found is not None:
+                kernels.active.gather_verdicts(found, positions[strip], verdicts)
+            return found is not None
+
+        if not all(parallel(walk_strip, list(map(slice, edges[:-1], edges[1:])), self.threads)):
+            return None
+        rest = np.flatnonzero(verdicts == UNDECIDED)
+        last = _walk(_part(image, image.boxes.take(rest, axis=0), image.groups[rest]))
+        kernels.active.gather_verdicts(last, rest.astype(np.int32), verdicts)
+        return verdicts
+
+
+def _cuts(image: Batch, strip_count: int) -> tuple[int, float, float, float]:
+    """Equal strips over the bulk of the boxes, across the axis on which fewer boxes would be cut."""
+    sample = image.boxes[:: max(1, len(image.boxes) // 512)].astype(np.float64)
+    with np.errstate(all="ignore"):
+        starts, sizes = np.sort(sample[:, :2], axis=0), np.sort(sample[:, 2:] - sample[:, :2], axis=0)
+        low, high = starts[len(starts) // 100], starts[-1 - len(starts) // 100]
+        room = (high - low) / sizes[len(sizes) // 2]
+        axis = int(room[1] > room[0])
+        per_strip = float(strip_count / (high - low)[axis])
+    return axis, float(low[axis]), per_strip if 0 < per_strip < np.inf else 0, reach(image.threshold).core_inset
+
+
+def _part(batch: Batch, boxes: Array, groups: Array) -> Batch:
+    return Batch(boxes, groups, batch.group_count, np.array([0, len(groups)]), batch.threshold, NO_LIMIT, _UNLIMITED)
+
+
+def _try_walk(batch: Batch, best_suppressor: bool, shared: Array | None, most_undecided: int) -> Array | None:
+    boxes, groups, group_count, offsets, threshold, group_limit, image_limits = batch
+    return kernels.active.walk(
+        boxes, groups, group_count, offsets, threshold, reach(threshold), group_limit, image_limits,
+        best_suppressor, shared, most_undecided,
+    )  # fmt: skip
+
+
+def _walk(batch: Batch, best_suppressor: bool = False) -> Array:
+    verdicts = _try_walk(batch, best_suppressor, None, 0)
+    assert verdicts is not None  # nothing is shared, so nothing is left undecided
+    return verdicts

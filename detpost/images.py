@@ -1,0 +1,140 @@
+"""The original images: matching input to them, and mapping boxes from the model's input back to their pixels."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from detpost.boxes import Array
+from detpost.errors import DataError, UsageError
+from detpost.io import image_lists
+from detpost.settings import Settings
+
+
+class Placement(NamedTuple):
+    """Where some images lay in the model's input. Arrays are float64 [images, 2], x before y."""
+
+    ids: Array | None
+    sizes: Array
+    gains: Array  # box units for one pixel of the original
+    pads: Array  # in box units
+    clip_after: bool
+
+    def part(self, images: slice) -> "Placement":
+        ids = None if self.ids is None else self.ids[images]
+        return Placement(ids, self.sizes[images], self.gains[images], self.pads[images], self.clip_after)
+
+    def bounds(self) -> Array:
+        return np.hstack([self.pads, self.pads + self.sizes * self.gains])
+
+    def to_original(self, points: Array, images: Array) -> Array:
+        """`points` is [K, P, 2], and `images` says whose each of the K is."""
+        moved = (points - self.pads[images, None]) / self.gains[images, None]
+        clipped: Array = moved.clip(0, self.sizes[images, None]) if self.clip_after else moved
+        return clipped.astype(points.dtype)
+
+
+class Originals:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        if settings.box_units is None:
+            flag = "--images" if settings.images else "--clip-boxes"
+            raise UsageError(f"{flag} needs the boxes' units. Give a model's --preset, or --box-units pixels or normalized")
+        is_relative = settings.box_units == "normalized" and (settings.resize == "stretch" or not settings.images)
+        if settings.input_size is None and not is_relative:
+            raise UsageError("placing boxes in an image needs the size of the model's input. Give --input-size WxH")
+        self._input_size = np.array(settings.input_size or (1, 1), np.float64)
+        self._listed = None if settings.images is None else image_lists.read(settings.images)
+
+    def for_batch(self, source: str, first: int, count: int, is_last: bool, one_of_many: bool) -> Placement:
+        """A file of one image goes by its name where that is listed. Any other batch goes by position."""
+        if self._listed is None:
+            return self._unmoved(count)
+        listed = len(self._listed.ids)
+        if count == 1 and (one_of_many or listed > 1) and (one_of_many or self._find(source) is not None):
+            return self.by_key([source])
+        if first + count > listed or (is_last and first + count != listed):
+            raise DataError(
+                f"{self._settings.images} lists {listed:,} images, but the input has {'at least ' * (not is_last)}"
+                f"{first + count:,}. Arrays are matched by position, so list exactly the images that were run"
+            )
+        return self._place(self._order[first : first + count])
+
+    def by_key(self, keys: Sequence[Any]) -> Placement:
+        if self._listed is None:
+            return self._unmoved(len(keys))
+        places = [self._find(key) for key in keys]
+        if None in places:
+            raise DataError(
+                f"image {keys[places.index(None)]!r} matches no one id or file name in {self._settings.images}. "
+                "List it there, once"
+            )
+        return self._place(np.array(places, np.intp))
+
+    @functools.cached_property
+    def _order(self) -> Array:
+        assert self._listed is not None
+        order, (ids, files, _, is_coco) = self._settings.image_order, self._listed
+        if order is None and is_coco and len(ids) > 1:
+            raise UsageError(
+                f"a batch array does not name its images, so say in which order those of {self._settings.images} "
+                "were run: --image-order file-name, id or listed"
+            )
+        if order == "file-name" and files is None:
+            raise UsageError(f"{self._settings.images} has no file names. Give --image-order id or listed")
+        keys = files if order == "file-name" else ids if order == "id" else None
+        return np.arange(len(ids)) if keys is None else keys.argsort(kind="stable")
+
+    @functools.cached_property
+    def _indexes(self) -> list[dict[str, int | None]]:
+        """From the surest kind of match to the loosest. A key that two images share maps to None."""
+        assert self._listed is not None
+        ids = list(map(str, self._listed.ids.tolist()))
+        files = ids if self._listed.files is None else self._listed.files.tolist()
+        paths = list(map(PureWindowsPath, files))  # which splits at either kind of slash
+        indexes: list[dict[str, int | None]] = [{}, {}, {}, {}]
+        for index, keys in zip(indexes, (ids, files, [p.name for p in paths], [p.stem for p in paths]), strict=True):
+            for place, key in enumerate(keys):
+                index[key] = None if key in index else place
+        return indexes
+
+    def _find(self, key: Any) -> int | None:
+        text = str(int(key) if isinstance(key, float) and key.is_integer() else key)
+        by_id, by_file, by_name, by_stem = self._indexes
+        if text in by_id:
+            return by_id[text]
+        path = PureWindowsPath(text)
+        tries = ((by_file, text), (by_name, path.name), (by_stem, path.name), (by_name, path.stem), (by_stem, path.stem), (by_id, path.stem))
+        return next((index[name] for index, name in tries if name in index), None)
+
+    def _unmoved(self, count: int) -> Placement:
+        """Only clips, to the model's input."""
+        size = self._input_size if self._settings.box_units == "pixels" else np.ones(2)
+        return Placement(None, np.tile(size, (count, 1)), np.ones((count, 2)), np.zeros((count, 2)), self._settings.clip_boxes == "after")
+
+    def _place(self, places: Array) -> Placement:
+        assert self._listed is not None
+        settings, target, sizes = self._settings, self._input_size, self._listed.sizes[places]
+        if settings.resize is None and (sizes != target).any():
+            raise UsageError("--images needs to know how images reached the model. Give --resize letterbox, pad or stretch")
+        gains, pads = target / sizes, np.zeros_like(sizes)
+        if settings.resize == "pad" and settings.resize_sides is not None:
+            scale = (settings.resize_sides / np.sort(sizes, axis=1)).min(axis=1, keepdims=True)
+            resized = np.floor(sizes * scale + 1e-6)
+            if (over := (resized > target).any(axis=1)).any():
+                raise DataError(
+                    "image {} scales to {:.0f}x{:.0f}, which exceeds --input-size. ".format(self._listed.ids[places][over][0], *resized[over][0])
+                    + "If images were scaled to fit, give --resize-sides none"
+                )
+            gains = resized / sizes
+        elif settings.resize != "stretch":
+            gains = gains.min(axis=1, keepdims=True).repeat(2, axis=1)
+            if settings.resize == "letterbox":  # as it was applied: a whole size, and any odd pixel after it
+                pads = (target - np.round(sizes * gains)) // 2
+            elif settings.resize == "letterbox-exact":
+                pads = (target - sizes * gains) / 2
+        if settings.box_units == "normalized":
+            gains, pads = gains / target, pads / target
+        return Placement(self._listed.ids[places], sizes, gains, pads, settings.clip_boxes in (None, "after"))

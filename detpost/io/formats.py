@@ -1,0 +1,12 @@
+"""The names of the file formats, and which extension means which."""
+
+import os
+
+FORMATS = ("parquet", "arrow", "csv", "jsonl", "coco", "npy", "npz")
+BINARY = ("parquet", "arrow", "npy", "npz")
+_OTHER_EXTENSIONS = {"pq": "parquet", "feather": "arrow", "ipc": "arrow", "ndjson": "jsonl", "json": "coco"}
+
+
+def format_of(path: str) -> str | None:
+    extension = os.path.splitext(path)[1].lower().lstrip(".")
+    return extension if extension in FORMATS else _OTHER_EXTENSIONS.get(extension)

@@ -1,0 +1,58 @@
+"""Where output goes. A file appears only when it is complete."""
+
+import contextlib
+import os
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from detpost.errors import DataError, UsageError
+
+
+def refuse_overlap(outputs: Iterable[str | None], inputs: Iterable[str]) -> None:
+    paths = [path for path in outputs if path not in (None, "-") and path]
+    if len({os.path.realpath(path) for path in paths}) < len(paths):
+        raise UsageError(f"{paths[0]} is named for both the output and the report. Give them different names")
+    existing = [path for path in paths if os.path.isfile(path)]
+    for source in inputs if existing else ():
+        for path in existing:
+            if os.path.exists(source) and os.path.samefile(path, source):
+                raise UsageError(f"{path} is one of the inputs, which are never overwritten. Choose another name")
+
+
+@contextlib.contextmanager
+def destination(path: str) -> Iterator[BinaryIO]:
+    """A stream for `path`, or for standard output if that is `-`."""
+    try:
+        if path == "-":
+            yield sys.stdout.buffer
+            sys.stdout.buffer.flush()
+        elif os.path.exists(path) and not os.path.isfile(path):  # a pipe or device cannot be replaced
+            with open(path, "wb") as stream:
+                yield stream
+        else:
+            with _replacing(os.path.realpath(path)) as file:
+                yield file
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        name = "standard output" if path == "-" else path
+        cause = os.strerror(error.errno) if error.errno else error
+        raise DataError(f"cannot write {name}: {cause}. Check the folder, its permissions and its free space") from None
+
+
+@contextlib.contextmanager
+def _replacing(path: str) -> Iterator[BinaryIO]:
+    folder, name = os.path.split(path)
+    partial = os.path.join(folder, f".{name[:100]}.{os.urandom(4).hex()}.partial")
+    try:
+        with open(partial, "xb") as file:
+            if os.path.exists(path):
+                open(path, "ab").close()  # renaming alone would replace a read-only file
+                os.chmod(partial, stat.S_IMODE(os.stat(path).st_mode))
+            yield file
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(partial)

@@ -1,0 +1,117 @@
+"""Writing CSV, JSON lines and COCO results. Arrow formats the numbers, so they read back to the same values."""
+
+import base64
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from detpost.io import arrow
+from detpost.io.writers import Piece
+
+_SLICE_ROWS = 2**16  # keeps the text of one slice far below Arrow's 2 GB
+
+
+def _slices(piece: Piece) -> Iterator[pa.Table]:
+    table = arrow.to_table(piece)
+    return (table.slice(start, _SLICE_ROWS) for start in range(0, max(table.num_rows, 1), _SLICE_ROWS))
+
+
+def write_csv(pieces: Iterable[Piece], stream: BinaryIO) -> None:
+    """Text is always quoted, so that `"007"` stays apart from 7."""
+    options = pyarrow.csv.WriteOptions(include_header=False)
+    for number, table in enumerate(table for piece in pieces for table in _slices(piece)):
+        if number == 0:
+            header = io.StringIO()
+            csv.writer(header, lineterminator="\n").writerow(table.column_names)
+            stream.write(header.getvalue().encode())
+        cells = pa.Table.from_arrays([_csv_cells(arrow.plain(column)) for column in table.columns], table.column_names)
+        text = pa.BufferOutputStream()
+        pyarrow.csv.write_csv(cells, text, options)
+        stream.write(text.getvalue())
+        stream.flush()
+
+
+def _csv_cells(column: pa.Array) -> pa.Array:
+    if pa.types.is_float16(column.type):
+        return column.cast(pa.float32())
+    if pa.types.is_nested(column.type):
+        return pc.if_else(column.is_valid(), _json_values(column), pa.nulls(len(column), pa.string()))
+    if "binary" in str(column.type):
+        return pa.array([None if value is None else _json_default(value) for value in column.to_pylist()], pa.string())
+    return column
+
+
+def write_jsonl(pieces: Iterable[Piece], stream: BinaryIO) -> None:
+    for table in (table for piece in pieces for table in _slices(piece)):
+        stream.write(_json_rows(table, "", "\n"))
+        stream.flush()
+
+
+def write_coco(pieces: Iterable[Piece], stream: BinaryIO) -> None:
+    """One JSON list."""
+    started = False
+    for table in (table for piece in pieces for table in _slices(piece) if table.num_rows):
+        text = _json_rows(table, ",\n", "")
+        stream.write(text if started else b"[" + text[1:])
+        started = True
+    stream.write(b"\n]\n" if started else b"[]\n")
+
+
+def _json_rows(table: pa.Table, before: str, after: str) -> bytes:
+    if not table.num_rows:
+        return b""
+    rows = _json_objects(table.column_names, table.columns, before, after)
+    offsets = np.frombuffer(rows.buffers()[1], np.int32)
+    return bytes(rows.buffers()[2][: int(offsets[len(rows)])])
+
+
+def _text(value: str) -> pa.Scalar:
+    return arrow.from_strings([value])[0]
+
+
+def _json_objects(names: list[str], columns: list[Any], before: str = "", after: str = "") -> pa.Array:
+    parts = []
+    for place, (name, column) in enumerate(zip(names, columns, strict=True)):
+        parts += [_text(f"{',' if place else before + '{'}{json.dumps(name, ensure_ascii=False)}:"), _json_values(column)]
+    return pc.binary_join_element_wise(*parts, _text("}" + after), _text(""))
+
+
+def _json_values(column: Any) -> pa.Array:
+    column = arrow.plain(column)
+    kind = column.type
+    if pa.types.is_floating(kind):
+        column = column.cast(pa.float32()) if pa.types.is_float16(kind) else column
+        texts = column.cast(pa.string())
+        if not np.isfinite(arrow.numbers(column)).all():
+            # JSON has neither infinity nor NaN, but readers take a huge number as infinite.
+            texts = pc.replace_substring(pc.replace_substring(texts, "inf", "1e999"), "nan", "null")
+    elif arrow.is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
+        texts = column.cast(pa.string())
+    elif arrow.is_list(kind):
+        lengths = np.nan_to_num(arrow.numbers(pc.list_value_length(column))).astype(np.int32)
+        offsets = arrow.from_numpy(np.concatenate([np.zeros(1, np.int32), lengths.cumsum(dtype=np.int32)]))
+        items = pc.binary_join(pa.ListArray.from_arrays(offsets, _json_values(column.flatten())), _text(","))
+        texts = pc.binary_join_element_wise(_text("["), items, _text("]"), _text(""))
+    elif pa.types.is_struct(kind) and kind.num_fields:
+        texts = _json_objects([field.name for field in kind], column.flatten())
+    elif pa.types.is_nested(kind):
+        texts = arrow.from_strings([_dumps(value) for value in column.to_pylist()])
+    else:
+        numbers, distinct = arrow.codes(column.cast(pa.string()) if pa.types.is_temporal(kind) else column)
+        texts = arrow.from_strings([_dumps(value) for value in distinct.to_pylist()]).take(arrow.from_numpy(numbers))
+    return pc.if_else(column.is_valid(), texts, _text("null")) if column.null_count else texts
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=_json_default, separators=(",", ":"))
+
+
+def _json_default(value: Any) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

@@ -1,0 +1,99 @@
+"""The typed face of the compiled kernels. Callers check shapes and types: the kernels trust them.
+
+Input arrays may have any strides, and hold native, aligned float16, float32, float64, int8 or uint8.
+All other arrays are C-contiguous. `spans` is int64 [images, 3]: the image's number in the input arrays,
+its first row, and the row after its last. `offsets` is int64 [images + 1]: where its candidates start.
+A limit array is int64, with one value for each image or one for all.
+"""
+
+from detpost.boxes import Array
+from detpost.engines.contract import Reach
+
+_Quantization = tuple[float, float] | None
+
+def softmax(logits: Array, quantization: _Quantization, out: Array) -> None:
+    """Logits [B, N, C] to probabilities `out` [B, C, N]."""
+
+def select(
+    scores: Array,
+    objectness: Array | None,
+    labels: Array | None,
+    spans: Array,
+    floors: Array,
+    contest_floors: Array | None,
+    logit_floor: float | None,
+    quantization: _Quantization,
+    wanted: int,
+) -> tuple[Array, Array, Array, Array, Array, tuple[int, int] | None]:
+    """Rows, labels and scores of at least each image's `wanted` best candidates, in the rule's order;
+    their offsets; a tally an image; and the image and row of the first NaN. A `logit_floor` asks for sigmoid.
+    """
+
+def flag_past_top_k(offsets: Array, keys: Array | None, key_count: int, limit: int, flags: Array) -> None:
+    """Flags all but each image's first `limit` unflagged candidates of every int32 key."""
+
+def decode(
+    columns: tuple[Array, ...],
+    quantization: _Quantization,
+    spans: Array,
+    offsets: Array,
+    rows: Array,
+    labels: Array,
+    flags: Array | None,
+    wide: bool,
+    encoding: int,
+    flipped: int,
+    agnostic: bool,
+    priors: Array | None,
+    max_log_size: float,
+    bounds: Array | None,
+) -> tuple[Array, Array, Array]:
+    """Corner boxes (float64 if `wide`), groups and flags."""
+
+def walk(
+    boxes: Array,
+    groups: Array,
+    group_count: int,
+    offsets: Array,
+    threshold: float,
+    reach: Reach,
+    group_limit: int,
+    image_limits: Array,
+    best_suppressor: bool,
+    shared: Array | None,
+    most_undecided: int,
+) -> Array | None:
+    """Verdicts, or None if more than `most_undecided` of them hang on `shared` boxes."""
+
+def deal(
+    boxes: Array,
+    groups: Array,
+    start: int,
+    stop: int,
+    cuts: tuple[int, float, float, float],
+    places: Array,
+    out: tuple[Array, Array, Array, Array] | None,
+) -> None:
+    """Advances each strip's place for every box it gets. `cuts` is axis, origin, strips a unit and core
+    inset. `out` receives boxes, groups, positions and whether a box is shared.
+    """
+
+def gather_verdicts(part_verdicts: Array, positions: Array, verdicts: Array) -> None:
+    """Copies the decided verdicts of the candidates at `positions` to their places in the whole."""
+
+def settle(
+    offsets: Array,
+    labels: Array,
+    label_count: int,
+    flags: Array,
+    verdicts: Array,
+    class_limit: int,
+    image_limits: Array,
+    top_k: int,
+    drop_invalid: bool,
+    tallies: Array,
+) -> tuple[Array, bool, int]:
+    """Kept positions; whether every image had enough candidates to finish; the first bad box, or -1."""
+
+def tile(across: Array, down: Array, out: Array) -> None:
+    """float32 out[row, column] = across[column] + down[row], each of shape [shapes, 4]."""

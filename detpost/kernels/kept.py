@@ -1,0 +1,320 @@
+"""The kept boxes of one image, held so that a candidate meets only those that could suppress it.
+
+Boxes lie in blocks, coordinate by coordinate, so one vector operation tests a whole block. Blocks hang in
+chains from hash buckets. At first a box's bucket depends on its group alone; once a chain grows long, also on
+its size level and on grid cells near its centre (see `detpost.engines.contract.Reach`). Every box met gets
+the exact test, so a hash collision costs time and never changes a result.
+"""
+
+import cython
+from cython.cimports.libc.math import INFINITY
+from cython.cimports.libc.stdint import int32_t, int64_t, uint64_t
+from cython.cimports.libc.stdlib import free, malloc, realloc
+from cython.cimports.libc.string import memcpy, memset
+
+from detpost.kernels.arrays import real
+
+LANES = cython.declare(cython.const[cython.int], 16)
+FLAT_BUCKETS = cython.declare(cython.const[cython.int], 128)
+RUNGS = cython.declare(cython.const[cython.int], 16)  # sizes an axis, each four times the last
+NO_SUPPRESSOR = cython.declare(cython.const[int32_t], 0x7FFFFFFF)
+
+Link = cython.struct(next=int32_t, filled=int32_t, depth=int32_t)
+
+# The boxes whose width is on one rung and whose height is on another. Pairs are (x, y).
+Level = cython.struct(
+    number=cython.int,
+    coarseness=cython.int,
+    per_cell=cython.double[2],
+    smallest=cython.double[2],
+    largest=cython.double[2],
+    least_area=cython.double,
+    most_area=cython.double,
+)
+
+Kept = cython.struct(
+    threshold=cython.double,
+    lanes=cython.int,  # LANES, but as a run-time value: compilers unroll a constant loop instead of vectorising
+    least_ratio=cython.double,
+    kept_inset=cython.double,
+    query_inset=cython.double,
+    memory=cython.p_char,
+    blocks=cython.p_char,  # `memory`, aligned to a cache line
+    links=cython.pointer[Link],
+    block_count=int64_t,
+    block_room=int64_t,
+    out_of_memory=cython.bint,
+    heads=cython.pointer[int32_t],
+    bucket_shift=cython.int,
+    gridded=cython.bint,
+    lowest_rung=cython.double[2],
+    levels=Level[256],  # those in use, coarsest first
+    level_count=cython.int,
+)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def block_at(kept: cython.pointer[Kept], block: int64_t, box: cython.pointer[real]) -> cython.pointer[real]:
+    """LANES each of x1, y1, x2 and y2, then as many groups and tags. `box` only gives the type."""
+    return cython.cast("real *", kept.blocks + block * LANES * (4 * cython.sizeof(box[0]) + 8))
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def lowest_tag_in_block(
+    kept: cython.pointer[Kept], block: int64_t, box: cython.pointer[real], group: int32_t
+) -> int32_t:
+    """The IoU test. Its steps and their order are the rule's, and an empty lane overlaps nothing."""
+    sides: cython.pointer[real] = block_at(kept, block, box)
+    numbers: cython.pointer[int32_t] = cython.cast(cython.pointer[int32_t], sides + 4 * LANES)
+    x1: real = box[0]
+    y1: real = box[1]
+    x2: real = box[2]
+    y2: real = box[3]
+    area: real = (x2 - x1) * (y2 - y1)
+    threshold: real = kept.threshold
+    zero: real = 0
+    lowest: int32_t = NO_SUPPRESSOR
+    i: cython.int
+    for i in range(kept.lanes):
+        left: real = sides[i]
+        top: real = sides[LANES + i]
+        right: real = sides[2 * LANES + i]
+        bottom: real = sides[3 * LANES + i]
+        width: real = min(right, x2) - max(left, x1)
+        height: real = min(bottom, y2) - max(top, y1)
+        shared: real = max(width, zero) * max(height, zero)
+        iou: real = shared / (((right - left) * (bottom - top) + area) - shared)
+        misses: int32_t = ((iou > threshold) & (numbers[i] == group)) - 1
+        lowest = min(lowest, numbers[LANES + i] | (misses & NO_SUPPRESSOR))
+    return lowest
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def clear(kept: cython.pointer[Kept], bucket_bits: cython.int, gridded: cython.bint) -> cython.void:
+    memset(kept.heads, 0xFF, cython.sizeof(int32_t) << bucket_bits)
+    kept.bucket_shift, kept.gridded = 64 - bucket_bits, gridded
+    kept.block_count = kept.level_count = 0
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def grow(kept: cython.pointer[Kept], block_size: int64_t) -> cython.bint:
+    room: int64_t = max(32, 2 * kept.block_room)
+    links: cython.p_void = realloc(kept.links, room * cython.sizeof(Link))
+    if links != cython.NULL:
+        kept.links = cython.cast(cython.pointer[Link], links)
+    memory: cython.p_char = cython.cast(cython.p_char, malloc(room * block_size + 64))
+    if links == cython.NULL or memory == cython.NULL:
+        free(memory)
+        kept.out_of_memory = True
+        return False
+    blocks: cython.p_char = memory + (-cython.cast(cython.size_t, memory) & 63)
+    if kept.block_count:
+        memcpy(blocks, kept.blocks, kept.block_count * block_size)
+    free(kept.memory)
+    kept.memory, kept.blocks, kept.block_room = memory, blocks, room
+    return True
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def push(
+    kept: cython.pointer[Kept], bucket: uint64_t, box: cython.pointer[real], group: int32_t, tag: int32_t
+) -> int32_t:
+    """Adds the box to a bucket's chain, and gives the chain's length in blocks."""
+    block: int32_t = kept.heads[bucket]
+    if block < 0 or kept.links[block].filled == LANES:
+        block_size: int64_t = LANES * (4 * cython.sizeof(box[0]) + 8)
+        if kept.block_count == kept.block_room and not grow(kept, block_size):
+            return 0
+        kept.links[kept.block_count] = Link(block, 0, 1 if block < 0 else kept.links[block].depth + 1)
+        block = kept.heads[bucket] = kept.block_count
+        kept.block_count += 1
+        memset(block_at(kept, block, box), 0, block_size)
+    lane: int32_t = kept.links[block].filled
+    kept.links[block].filled = lane + 1
+    sides: cython.pointer[real] = block_at(kept, block, box)
+    numbers: cython.pointer[int32_t] = cython.cast(cython.pointer[int32_t], sides + 4 * LANES)
+    side: cython.int
+    for side in range(4):
+        sides[side * LANES + lane] = box[side]
+    numbers[lane], numbers[LANES + lane] = group, tag
+    return kept.links[block].depth
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def cell_of(coordinate: cython.double, per_cell: cython.double) -> int64_t:
+    """Never falls as the coordinate rises, which is all that exactness needs."""
+    return cython.cast(int64_t, min(max(coordinate * per_cell, -1e18), 1e18))
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def bucket_of(kept: cython.pointer[Kept], group: int64_t, level: int64_t, x: uint64_t, y: uint64_t) -> uint64_t:
+    mixed: uint64_t = x * cython.cast(uint64_t, 0x1E3779B97F4A7C15) * 5 + y * cython.cast(uint64_t, 0x6C8E9CF570932BD5)
+    mixed += cython.cast(uint64_t, group * 256 + level) * cython.cast(uint64_t, 0x2545F4914F6CDD1D)
+    return mixed >> kept.bucket_shift
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def level_for(kept: cython.pointer[Kept], size: cython.p_double) -> cython.pointer[Level]:
+    rungs = cython.declare(cython.int[2])
+    axis: cython.int
+    for axis in range(2):
+        ratio: cython.double = size[axis] / kept.lowest_rung[axis]
+        exponent: cython.int = (cython.cast(cython.pointer[uint64_t], cython.address(ratio))[0] >> 52) - 1023
+        rungs[axis] = min(max(exponent, 0) // 2, RUNGS - 1)
+    number: cython.int = rungs[0] * RUNGS + rungs[1]
+    place: cython.int
+    for place in range(kept.level_count):
+        if kept.levels[place].number == number:
+            return kept.levels + place
+    # Coarse levels come first: they take few probes, and a hit there spares the many of a fine level.
+    place = kept.level_count
+    kept.level_count += 1
+    while place > 0 and kept.levels[place - 1].coarseness < rungs[0] + rungs[1]:
+        kept.levels[place] = kept.levels[place - 1]
+        place -= 1
+    level: cython.pointer[Level] = kept.levels + place
+    level.number, level.coarseness = number, rungs[0] + rungs[1]
+    level.least_area, level.most_area = INFINITY, 0
+    for axis in range(2):
+        longest: cython.double = kept.lowest_rung[axis] * (cython.cast(int64_t, 4) << (2 * rungs[axis]))
+        cell: cython.double = 1.5 * longest * (1 - 2 * kept.kept_inset)
+        # The top rung has no longest size, so it is one cell.
+        level.per_cell[axis] = 0 if rungs[axis] == RUNGS - 1 else min(1 / cell, 1e300)
+        level.smallest[axis], level.largest[axis] = INFINITY, 0
+    return level
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def add(kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, tag: int32_t) -> int32_t:
+    """Files a box that has an area. While there is no grid, gives the length of its chain."""
+    if not kept.gridded:
+        return push(kept, group % FLAT_BUCKETS, box, group, tag)
+    size = cython.declare(cython.double[2], [box[2] - box[0], box[3] - box[1]])
+    level: cython.pointer[Level] = level_for(kept, size)
+    level.least_area = min(level.least_area, size[0] * size[1])
+    level.most_area = max(level.most_area, size[0] * size[1])
+    first = cython.declare(int64_t[2])
+    last = cython.declare(int64_t[2])
+    axis: cython.int
+    for axis in range(2):
+        level.smallest[axis] = min(level.smallest[axis], size[axis])
+        level.largest[axis] = max(level.largest[axis], size[axis])
+        first[axis] = cell_of(box[axis] + size[axis] * kept.kept_inset, level.per_cell[axis])
+        last[axis] = cell_of(box[axis + 2] - size[axis] * kept.kept_inset, level.per_cell[axis])
+    x: int64_t
+    y: int64_t
+    for y in range(first[1], last[1] + 1):
+        for x in range(first[0], last[0] + 1):
+            push(kept, bucket_of(kept, group, level.number, x, y), box, group, tag)
+    return 0
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def search_chain(
+    kept: cython.pointer[Kept], bucket: uint64_t, box: cython.pointer[real], group: int32_t, enough: int32_t
+) -> int32_t:
+    lowest: int32_t = NO_SUPPRESSOR
+    block: int32_t = kept.heads[bucket]
+    while block >= 0 and lowest >= enough:
+        lowest = min(lowest, lowest_tag_in_block(kept, block, box, group))
+        block = kept.links[block].next
+    return lowest
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def search_everything(
+    kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, enough: int32_t
+) -> int32_t:
+    lowest: int32_t = NO_SUPPRESSOR
+    block: int64_t
+    for block in range(kept.block_count):
+        lowest = min(lowest, lowest_tag_in_block(kept, block, box, group))
+        if lowest < enough:
+            break
+    return lowest
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def is_tiny(box: cython.pointer[real]) -> cython.bint:
+    """Near underflow the computed IoU can far exceed the true one, so `Reach` does not hold."""
+    return (box[2] - box[0]) * (box[3] - box[1]) < (1e-28 if cython.sizeof(box[0]) == 4 else 1e-290)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def find_suppressor(
+    kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, enough: int32_t
+) -> int32_t:
+    """The lowest tag among the box's suppressors, or the first one found that is below `enough`."""
+    if not kept.gridded:
+        return search_chain(kept, group % FLAT_BUCKETS, box, group, enough)
+    if is_tiny(box):
+        return search_everything(kept, box, group, enough)
+    width: cython.double = box[2] - box[0]
+    height: cython.double = box[3] - box[1]
+    ratio: cython.double = kept.least_ratio
+    inset: cython.double = kept.query_inset
+    lowest: int32_t = NO_SUPPRESSOR
+    place: cython.int
+    x: int64_t
+    y: int64_t
+    for place in range(kept.level_count):
+        level: cython.pointer[Level] = kept.levels + place
+        if (
+            (level.largest[0] < width * ratio)
+            | (level.largest[1] < height * ratio)
+            | (level.most_area < width * height * ratio)
+            | (level.smallest[0] * ratio > width)
+            | (level.smallest[1] * ratio > height)
+            | (level.least_area * ratio > width * height)
+        ):
+            continue
+        left: int64_t = cell_of(box[0] + width * inset, level.per_cell[0])
+        top: int64_t = cell_of(box[1] + height * inset, level.per_cell[1])
+        if inset == 0.5:
+            lowest = min(lowest, search_chain(kept, bucket_of(kept, group, level.number, left, top), box, group, enough))
+            if lowest < enough:
+                return lowest
+            continue
+        right: int64_t = cell_of(box[2] - width * inset, level.per_cell[0])
+        bottom: int64_t = cell_of(box[3] - height * inset, level.per_cell[1])
+        if (right - left + 1.0) * (bottom - top + 1.0) > kept.block_count:
+            return search_everything(kept, box, group, enough)
+        for y in range(top, bottom + 1):
+            for x in range(left, right + 1):
+                lowest = min(lowest, search_chain(kept, bucket_of(kept, group, level.number, x, y), box, group, enough))
+                if lowest < enough:
+                    return lowest
+    return lowest

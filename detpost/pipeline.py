@@ -1,0 +1,72 @@
+"""Running a source's tasks on all threads, and handing the results on in order."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from time import perf_counter
+
+from detpost.engines.choice import AutoEngine
+from detpost.engines.contract import Engine
+from detpost.errors import UsageError
+from detpost.io.writers import Piece
+from detpost.report import Report
+from detpost.settings import Settings, flag, resolve
+from detpost.sources.base import Result, Source, Task
+from detpost.threads import ordered_map
+
+_NEEDS = {"decode": "priors", "max_log_size": "priors", "variances": "priors", "prior_format": "priors", "image_order": "images"}
+
+
+def settings_from(given: dict[str, object]) -> Settings:
+    settings = resolve(Settings, given)
+    for name, needed in _NEEDS.items():
+        if name in settings.typed and getattr(settings, name) is not None and getattr(settings, needed) is None:
+            raise UsageError(f"{flag(name)} does nothing without {flag(needed)}. Give both, or neither")
+    if settings.priors is not None:
+        from detpost.priors.anchors import borrow_from_priors_preset
+
+        return borrow_from_priors_preset(settings)
+    if settings.top_k_per_level is not None:
+        raise UsageError("--top-k-per-level needs the levels of --priors. Give them, or --top-k-per-level none")
+    return settings
+
+
+@contextlib.contextmanager
+def running(
+    source: Source, engine: Engine, threads: int, report: Report, on_progress: Callable[[float], None] | None = None
+) -> Iterator[Iterator[Piece]]:
+    """Starts the work at once, so that it overlaps whatever the caller does before it takes the first piece."""
+
+    def tasks() -> Iterator[Task]:
+        started = perf_counter()
+        for task in source.tasks():
+            report.add_seconds("read", perf_counter() - started)
+            yield task
+            started = perf_counter()
+
+    def run(task: Task) -> tuple[Result, float]:
+        started = perf_counter()
+        return task(engine), perf_counter() - started
+
+    def pieces(results: Iterator[tuple[Result, float]]) -> Iterator[Piece]:
+        report.lap("write")
+        for result, spent in results:
+            report.counts.update(result.counts)
+            stages = zip(("select", "decode", "suppress", "gather"), (*result.seconds, spent - sum(result.seconds)), strict=True)
+            for stage, seconds in stages:
+                report.add_seconds(stage, seconds)
+            if isinstance(engine, AutoEngine):
+                engine.review(result.share_done)
+            if on_progress:
+                on_progress(result.share_done)
+            report.lap(None)
+            yield result.piece
+            report.lap("write")
+
+    report.lap("start")
+    report.seconds.update(dict.fromkeys(("read", "select", "decode", "suppress", "gather", "write"), 0.0))
+    ahead = threads + (48 if source.results_are_small else 2)
+    brief = contextlib.nullcontext(map(run, tasks())) if source.is_brief else None
+    with brief or ordered_map(run, tasks(), threads, ahead) as results:
+        report.lap(None)
+        yield pieces(results)
+    report.lap("write")

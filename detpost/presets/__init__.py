@@ -1,0 +1,55 @@
+"""Finding and reading presets: the TOML files in this folder, or a user's own."""
+
+import os
+from typing import Any, NamedTuple
+
+from detpost.errors import UsageError
+
+_FOLDER = os.path.dirname(__file__)
+
+
+class Preset(NamedTuple):
+    name: str
+    description: str
+    operator: bool  # stands for an NMS operator, which takes any scores, rather than for a model
+    keys: dict[str, list[str]]  # the names that an .npz may give each array
+    grid: dict[str, Any] | None  # how the model's priors are generated, which also gives its row count
+    settings: dict[str, Any]
+
+
+NONE = Preset("", "", False, {}, None, {})
+
+
+def names() -> list[str]:
+    return sorted(file.removesuffix(".toml") for file in os.listdir(_FOLDER) if file.endswith(".toml"))
+
+
+def is_preset(name: str) -> bool:
+    return name.lower().endswith(".toml") or name in names()
+
+
+def source(name: str) -> str:
+    if not is_preset(name):
+        raise UsageError(f"there is no preset {name!r}. Name a .toml file, or one of {', '.join(names())}")
+    path = name if name.lower().endswith(".toml") else os.path.join(_FOLDER, f"{name}.toml")
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return file.read()
+    except OSError as error:
+        raise UsageError(f"cannot read the preset {name}: {error.strerror}. Check the path") from None
+    except UnicodeError:
+        raise UsageError(f"the preset {name} is not UTF-8 text. Save it as UTF-8") from None
+
+
+def load(name: str) -> Preset:
+    import tomllib
+
+    try:
+        table = {key.replace("-", "_"): value for key, value in tomllib.loads(source(name)).items()}
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{name} is not valid TOML: {error}. `detpost presets yolov8` prints an example") from None
+    keys, grid = table.pop("keys", {}), table.pop("grid", None)
+    if not isinstance(keys, dict) or not isinstance(grid, dict | None):
+        raise UsageError(f"{name}: `keys` and `grid` must be tables. `detpost presets ssd300` prints an example")
+    keys = {role: list(map(str, key)) if isinstance(key, list) else [str(key)] for role, key in keys.items()}
+    return Preset(name, str(table.pop("description", "")), table.pop("operator", False) is True, keys, grid, table)

@@ -1,0 +1,207 @@
+"""The rule, applied to a block of images: select, decode, suppress, and apply the limits."""
+
+import math
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from detpost import kernels
+from detpost.boxes import Array, Encoding, Flag, Flipped, for_kernels, working_type
+from detpost.engines.contract import NO_LIMIT, Batch, Engine
+from detpost.errors import DataError
+from detpost.labels import Floors, Labels
+from detpost.settings import Settings
+
+MOST_SCORES_IN_IMAGE = 2**30  # positions are 32-bit, with room for the kernels' marks
+
+
+class Block(NamedTuple):
+    """Views of some images' input. Each array is [rows], [slabs, rows] or [slabs, rows, classes]."""
+
+    columns: tuple[Array, ...]  # the four values of a box, x before y
+    scores: Array
+    spans: Array  # int64 [images, 3]: slab, first row, and the row after the last
+    locate: Callable[[int, int], str]  # names an image and row for an error
+    labels: Labels | None = None
+    objectness: Array | None = None
+    limits: Array | None = None  # int64, one an image, in place of the settings' own
+    bounds: Array | None = None  # float64 [images, 4] to clip to before NMS
+
+
+class Anchors(NamedTuple):
+    """What offsets are decoded against."""
+
+    table: Array  # [rows, 8] in the boxes' working type: centre, size and four variances, x before y
+    levels: Array | None  # int32 [rows]
+
+
+class Outcome(NamedTuple):
+    """The candidates that were looked at, and which of them are kept."""
+
+    kept: Array  # positions in the next four, image by image and best first
+    rows: Array
+    labels: Array  # codes
+    scores: Array
+    boxes: Array
+    tallies: Array  # int64 [images, len(report.TALLY)]
+    seconds: tuple[float, float, float]  # select, decode, suppress
+
+
+def or_no_limit(limit: int | None) -> int:
+    return NO_LIMIT if limit is None else min(limit, NO_LIMIT)
+
+
+def adjusted_threshold(settings: Settings, dtype: np.dtype[Any]) -> float:
+    """The value of this type for which a strict `>` does what --at-threshold says."""
+    threshold = dtype.type(settings.iou_threshold)
+    rounded_up = float(threshold) > settings.iou_threshold
+    if settings.at_threshold == "drop" or (settings.at_threshold == "double" and rounded_up):
+        threshold = np.nextafter(threshold, dtype.type(0))
+    return float(threshold)
+
+
+def bad_score(place: str) -> DataError:
+    return DataError(f"{place}: the score is NaN or missing. Fix the input, or skip such rows with --invalid drop")
+
+
+def bad_box(place: str, flag: int, corners: Sequence[float]) -> DataError:
+    box = f"{place}: the box's corners are ({', '.join(f'{value:g}' for value in corners)})"
+    if flag == Flag.NOT_FINITE:
+        return DataError(f"{box}, which is not finite. Fix the input, or skip such rows with --invalid drop")
+    return DataError(
+        f"{box}, with the far one before the near one. If the boxes are in another format, give --box-format; "
+        "if they really are flipped, give --flipped sort or --flipped keep"
+    )
+
+
+class Rule:
+    def __init__(
+        self,
+        settings: Settings,
+        encoding: Encoding,
+        columns: int | None = None,
+        anchors: Anchors | None = None,
+        class_names: Sequence[str] = (),
+    ) -> None:
+        """`columns` is the number of classes in a score matrix, or None for one score a row."""
+        self.settings, self.anchors, self._columns = settings, anchors, columns
+        self.floors = Floors(settings, columns, class_names)
+        self.class_limit, self.top_k = or_no_limit(settings.max_per_class), or_no_limit(settings.top_k_per_image)
+        self.image_limit = or_no_limit(settings.max_per_image if isinstance(settings.max_per_image, int) else None)
+        self._image_limits = np.array([self.image_limit])
+        self._encoding, self._flipped = int(encoding), int(Flipped[settings.flipped.upper()])
+        self._max_log_size = math.inf if settings.max_log_size is None else settings.max_log_size
+        self._thresholds = [adjusted_threshold(settings, np.dtype(name)) for name in ("float32", "float64")]
+        self._score_scale, self._box_scale = quantization(settings, "scores"), quantization(settings, "boxes")
+        self._ranks_groups = settings.top_k_per_class is not None or settings.top_k_per_level is not None
+        self._known_floors: dict[tuple[np.dtype[Any], int], tuple[Array, Array | None, float | None]] = {}
+        self._surplus = 8  # candidates to order for each detection wanted; it follows the data
+
+    def apply(self, block: Block, engine: Engine) -> Outcome:
+        """Orders and decodes only each image's best candidates, and more if the limits were not reached."""
+        limit = self.image_limit if block.limits is None else int(block.limits.max(initial=0))
+        if limit == NO_LIMIT and (self.top_k == NO_LIMIT or self._ranks_groups):
+            return self._attempt(block, engine, NO_LIMIT)[0]
+        # Ordering a few more costs less than scanning all the scores again.
+        least = block.scores.size // max(len(block.spans), 1) // 128 + 1
+        surplus, spent = self._surplus, np.zeros(3)
+        while True:
+            wanted = max(surplus * limit, least)
+            wanted = min(wanted, NO_LIMIT if self._ranks_groups else self.top_k + 1, NO_LIMIT)
+            outcome, complete = self._attempt(block, engine, wanted)
+            spent += outcome.seconds
+            if complete:
+                self._surplus = max(8, surplus * 7 // 8)
+                return outcome._replace(seconds=tuple(spent.tolist()))
+            surplus = max(4 * surplus, 4 * wanted // max(limit, 1))
+
+    def _attempt(self, block: Block, engine: Engine, wanted: int) -> tuple[Outcome, bool]:
+        settings, active = self.settings, kernels.active
+        columns, scores, spans, locate, labels, objectness, limits, bounds = block
+        started = perf_counter()
+        score_type = working_type(scores.dtype) if objectness is None else working_type(scores.dtype, objectness.dtype)
+        scores, score_scale = for_kernels(scores), self._score_scale
+        if objectness is not None:
+            objectness = for_kernels(objectness)
+        if settings.activation == "softmax":
+            probabilities = np.empty((scores.shape[0], scores.shape[2], scores.shape[1]), score_type)
+            active.softmax(scores, score_scale, probabilities)
+            scores, score_scale = probabilities.transpose(0, 2, 1), None
+        codes, label_count, values = labels or (None, self._columns or 1, None)
+        floors, contest, logit_floor = self._floors_for(score_type, label_count, values)
+        rows, found, found_scores, offsets, tallies, first_nan = active.select(
+            scores, objectness, codes, spans, floors, contest, logit_floor, score_scale, wanted
+        )
+        drop_invalid = settings.invalid == "drop"
+        if first_nan is not None and not drop_invalid:
+            raise bad_score(locate(*first_nan))
+        selected = perf_counter()
+
+        flags = self._flag_top_k(offsets, rows, found, label_count) if self._ranks_groups or self.top_k < len(rows) else None
+        x1, y1, x2, y2 = columns
+        wide = working_type(x1.dtype, y1.dtype, x2.dtype, y2.dtype).itemsize == 8
+        agnostic = settings.class_agnostic
+        boxes, groups, flags = active.decode(
+            columns, self._box_scale, spans, offsets, rows, found, flags, wide, self._encoding, self._flipped,
+            agnostic, self.anchors and self.anchors.table, self._max_log_size, bounds,
+        )  # fmt: skip
+        decoded = perf_counter()
+
+        if limits is None:
+            limits = self._image_limits
+        if agnostic and self.class_limit < NO_LIMIT:
+            # A box past its class's limit still suppresses other classes, so the engine cannot count.
+            batch = Batch(boxes, groups, 1, offsets, self._thresholds[wide], NO_LIMIT, np.array([NO_LIMIT]))
+        else:
+            batch = Batch(boxes, groups, label_count, offsets, self._thresholds[wide], self.class_limit, limits)
+        kept, complete, fault = active.settle(
+            offsets, found, label_count, flags, engine.suppress(batch), self.class_limit, limits, self.top_k,
+            drop_invalid, tallies,
+        )  # fmt: skip
+        if fault >= 0 and complete:
+            image = int(offsets.searchsorted(fault, "right")) - 1
+            raise bad_box(locate(image, int(rows[fault])), flags[fault], boxes[fault])
+        seconds = (selected - started, decoded - selected, perf_counter() - decoded)
+        return Outcome(kept, rows, found, found_scores, boxes, tallies, seconds), complete
+
+    def _floors_for(
+        self, dtype: np.dtype[Any], count: int, values: Array | None
+    ) -> tuple[Array, Array | None, float | None]:
+        if values is None and (known := self._known_floors.get((dtype, count))):
+            return known
+        floors = self.floors.of(np.arange(count) if values is None else values, dtype)
+        contested = self.settings.best_class and self._columns is not None
+        result = (
+            floors,
+            self.floors.for_contest(floors) if contested else None,
+            _logit_floor(floors) if self.settings.activation == "sigmoid" else None,
+        )
+        if values is None:
+            self._known_floors[dtype, count] = result
+        return result
+
+    def _flag_top_k(self, offsets: Array, rows: Array, labels: Array, label_count: int) -> Array:
+        flags = np.zeros(len(rows), np.uint8)
+        flag_past = kernels.active.flag_past_top_k
+        if self.settings.top_k_per_level is not None:
+            assert self.anchors is not None and self.anchors.levels is not None
+            levels = self.anchors.levels
+            flag_past(offsets, levels[rows], int(levels.max(initial=0)) + 1, or_no_limit(self.settings.top_k_per_level), flags)
+        if self.settings.top_k_per_class is not None:
+            flag_past(offsets, labels, label_count, or_no_limit(self.settings.top_k_per_class), flags)
+        if self.top_k < len(rows):
+            flag_past(offsets, None, 1, self.top_k, flags)
+        return flags
+
+
+def quantization(settings: Settings, name: str) -> tuple[float, float] | None:
+    scales = settings.dequantize or {}
+    return scales.get(name, scales.get("all"))
+
+
+def _logit_floor(floors: Array) -> float:
+    """A logit safely below the one whose sigmoid reaches the lowest floor."""
+    lowest = min(float(np.fmin.reduce(floors, initial=np.inf)), 0.999)
+    return math.log(lowest / (1 - lowest)) - 1e-3 if lowest > 1e-30 else -math.inf

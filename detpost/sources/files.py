@@ -1,0 +1,96 @@
+"""Which arrays the command line names, and opening them a batch at a time."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from detpost.boxes import Array
+from detpost.errors import DataError, UsageError
+from detpost.io import arrays
+from detpost.settings import Settings
+from detpost.sources import layout
+from detpost.sources.layout import Dump
+
+ROLES = ("boxes", "scores", "labels", "keypoints")
+
+
+class DumpFile(NamedTuple):
+    source: str  # what the output calls it
+    open: Callable[[], Dump]
+
+
+def dump_files(paths: list[str], named: dict[str, str], settings: Settings) -> list[DumpFile]:
+    """`paths` are the positional arguments, and `named` the arrays given by --boxes, --scores and so on."""
+    if "boxes" in named or "scores" in named:
+        if paths or not {"boxes", "scores"} <= named.keys():
+            raise UsageError("give both --boxes and --scores, and no other input; or name the two files in that order")
+    elif settings.fields is None and len(paths) in (2, 3) and not _are_bundles(paths, settings):
+        named = dict(zip(ROLES, paths, strict=False)) | named
+    elif named:
+        raise UsageError(f"--{min(named)} goes with separate boxes and scores. In packed rows, name it in --fields")
+    else:
+        return [DumpFile(path, partial(_open_one, path, settings)) for path in paths]
+    if "fields" in settings.typed and settings.fields:
+        raise UsageError("--fields describes packed rows, not --boxes and --scores. Use --box-format for the boxes")
+    return [DumpFile(named["boxes"], partial(_open_separate, named, settings))]
+
+
+def _are_bundles(paths: list[str], settings: Settings) -> bool:
+    return all(arrays.is_whole_archive(path) and len(arrays.keys_of(path)) > 1 for path in paths)
+
+
+def _open_separate(named: dict[str, str], settings: Settings) -> Dump:
+    title = " and ".join(dict.fromkeys(arrays.path_of(named[role]) for role in ("boxes", "scores")))
+    return layout.separate({role: arrays.load(name) for role, name in named.items()}, title, settings)
+
+
+def _open_one(path: str, settings: Settings) -> Dump:
+    if arrays.is_whole_archive(path):
+        keys = arrays.keys_of(path)
+        found = {}
+        for role in (*ROLES, "packed"):
+            if key := next((key for key in (*settings.bundle.keys.get(role, ()), role) if key in keys), None):
+                found[role] = f"{path}:{key}"
+        packed = found.pop("packed", None)
+        if settings.fields is not None and packed:
+            return layout.packed(arrays.load(packed), path, settings)
+        if {"boxes", "scores"} <= found.keys():
+            return _open_separate(found, settings)
+        if len(keys) != 1:
+            raise UsageError(
+                f"{path} holds {', '.join(keys) or 'nothing'}. Name the arrays, as in {path}:KEY, or give a --preset "
+                f"that knows these names{_presets_with_keys(keys)}"
+            )
+    array = arrays.load(path)
+    if settings.fields is None:
+        raise UsageError(
+            f"{os.path.basename(path)} has shape {list(array.shape)}, which does not say what its values are. "
+            f"Name a scores file after it, or give --fields or --preset{_presets_with_shape(array)}"
+        )
+    return layout.packed(array, path, settings)
+
+
+def _presets_with_keys(keys: list[str]) -> str:
+    from detpost.priors.grids import model_presets
+
+    fits = [s.preset or "" for s in model_presets() if s.bundle.keys and all(set(known) & set(keys) for known in s.bundle.keys.values())]
+    return f": {', '.join(fits)}" if fits else ""
+
+
+def _presets_with_shape(array: Array) -> str:
+    from detpost import presets
+    from detpost.priors.grids import row_count
+    from detpost.settings import resolve
+
+    fits, usual = [], []
+    for settings in (resolve(Settings, {"preset": name}) for name in presets.names()):
+        try:
+            rows = layout.packed(array, "", settings).scores.shape[1] if settings.fields else None
+        except (DataError, UsageError):
+            continue
+        if rows is not None:
+            fits.append(settings.bundle.name)
+            if settings.bundle.grid and rows == row_count(settings, settings.input_size):
+                usual.append(settings.bundle.name)
+    return f". Presets that fit: {', '.join(usual or fits)}" if fits else ""
