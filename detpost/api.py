@@ -32,7 +32,9 @@ def _remembered(build: Any, given: dict[str, Any]) -> Any:
     """`build` is cached on its keywords, unless one is mutable or names a file that may have changed."""
     for value in given.values():
         if not isinstance(value, float | int | np.generic | None) and not (
-            "." not in value if isinstance(value, str) else isinstance(value, tuple) and all(isinstance(part, float | int) for part in value)
+            "." not in value
+            if isinstance(value, str)
+            else isinstance(value, tuple) and all(isinstance(part, float | int) for part in value)
         ):
             return build.__wrapped__(**given)
     return build(**given) if _READS_FILES.isdisjoint(given) else build.__wrapped__(**given)
@@ -45,7 +47,9 @@ class _Plan:
         self.settings = settings = pipeline.settings_from(given)
         for name in ("emit", "fields", "column", "group_by", "category_ids"):
             if name in settings.typed:
-                raise UsageError(f"detpost.nms takes separate arrays and gives row numbers, so {flag(name)} does not apply")
+                raise UsageError(
+                    f"detpost.nms takes separate arrays and gives row numbers, so {flag(name)} does not apply"
+                )
         self.threads = settings.threads or available_cores()
         encoding, self.order = FORMATS[settings.box_format]
         # These need the checks and look-ups of a full array source.
@@ -113,7 +117,11 @@ def nms(boxes: Any, scores: Any, labels: Any = None, **settings: Any) -> Any:
     codes = None if labels is None else label_codes.encode(labels, "labels")
     block = Block((sides[x1], sides[y1], sides[x2], sides[y2]), scores, _one_span(shape[0]), _locate, codes)
     outcome = plan.rule.apply(block, plan.engine)
-    return outcome.rows[outcome.kept] if plan.settings.order == "score" else base.arrange(outcome, codes, plan.settings.order).rows
+    return (
+        outcome.rows[outcome.kept]
+        if plan.settings.order == "score"
+        else base.arrange(outcome, codes, plan.settings.order).rows
+    )
 
 
 def _on_device(array: Any) -> bool:
@@ -138,7 +146,9 @@ def _on_the_device(plan: _Plan, *arrays: Any) -> Any:
     cupy = device.cupy()
     if not all(array is None or type(array) is cupy.ndarray for array in arrays):
         if not all(array is None or _on_device(array) for array in arrays):
-            raise DataError("some arrays are on the GPU and some on the host. Move boxes, scores and labels to one place")
+            raise DataError(
+                "some arrays are on the GPU and some on the host. Move boxes, scores and labels to one place"
+            )
         arrays = tuple(None if array is None else cupy.from_dlpack(_detached(array)) for array in arrays)
     return plan.resident.apply(*arrays)
 

@@ -28,20 +28,33 @@ class CocoResults:
         self._categories = _categories(settings.category_ids or "same")
         if self._categories is not None and classes is not None:
             listed = len(self._categories)
-            if classes - (settings.background == -1) != listed and not (classes == 1 and settings.category_ids == "coco91"):
+            if classes - (settings.background == -1) != listed and not (
+                classes == 1 and settings.category_ids == "coco91"
+            ):
                 raise UsageError(
                     f"--category-ids {settings.category_ids} has {listed} ids, but the scores have {classes} classes. "
                     "Give `same` if labels are the ids, or a file with an id for each class"
                 )
 
     def columns(
-        self, ids: Array, images: Array, labels: Array, boxes: Array, scores: Array, keypoints: Array | None = None
+        self,
+        ids: Array,
+        images: Array,
+        labels: Array,
+        boxes: Array,
+        scores: Array,
+        keypoints: Array | None = None,
     ) -> dict[str, Array]:
         if labels.dtype.kind not in "iu":
             raise UsageError("COCO categories are numbers, but these labels are text. Give --column label=COL")
         if self._categories is not None:
             labels = look_up(self._categories, labels, "--category-ids")
-        columns = {"image_id": _image_ids(ids)[images], "category_id": labels, "bbox": from_corners(boxes, "xywh"), "score": scores}
+        columns = {
+            "image_id": _image_ids(ids)[images],
+            "category_id": labels,
+            "bbox": from_corners(boxes, "xywh"),
+            "score": scores,
+        }
         if keypoints is not None and keypoint_values.point_size(keypoints, self._settings) == 3:
             columns["keypoints"] = keypoints
         return columns
@@ -60,7 +73,11 @@ def _categories(source: str) -> Sequence[int] | None:
         return COCO91 if source == "coco91" else None
     content = text.read_json(source) if format_of(source) == "coco" else text.read_lines(source)
     try:
-        ids = sorted(int(entry["id"]) for entry in content["categories"]) if isinstance(content, dict) else list(map(int, content))
+        ids = (
+            sorted(int(entry["id"]) for entry in content["categories"])
+            if isinstance(content, dict)
+            else list(map(int, content))
+        )
     except (KeyError, TypeError, ValueError):
         ids = []
     if not ids:

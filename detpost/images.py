@@ -41,7 +41,9 @@ class Originals:
         self._settings = settings
         if settings.box_units is None:
             flag = "--images" if settings.images else "--clip-boxes"
-            raise UsageError(f"{flag} needs the boxes' units. Give a model's --preset, or --box-units pixels or normalized")
+            raise UsageError(
+                f"{flag} needs the boxes' units. Give a model's --preset, or --box-units pixels or normalized"
+            )
         is_relative = settings.box_units == "normalized" and (settings.resize == "stretch" or not settings.images)
         if settings.input_size is None and not is_relative:
             raise UsageError("placing boxes in an image needs the size of the model's input. Give --input-size WxH")
@@ -106,26 +108,43 @@ class Originals:
         if text in by_id:
             return by_id[text]
         path = PureWindowsPath(text)
-        tries = ((by_file, text), (by_name, path.name), (by_stem, path.name), (by_name, path.stem), (by_stem, path.stem), (by_id, path.stem))
+        tries = (
+            (by_file, text),
+            (by_name, path.name),
+            (by_stem, path.name),
+            (by_name, path.stem),
+            (by_stem, path.stem),
+            (by_id, path.stem),
+        )
         return next((index[name] for index, name in tries if name in index), None)
 
     def _unmoved(self, count: int) -> Placement:
         """Only clips, to the model's input."""
         size = self._input_size if self._settings.box_units == "pixels" else np.ones(2)
-        return Placement(None, np.tile(size, (count, 1)), np.ones((count, 2)), np.zeros((count, 2)), self._settings.clip_boxes == "after")
+        return Placement(
+            None,
+            np.tile(size, (count, 1)),
+            np.ones((count, 2)),
+            np.zeros((count, 2)),
+            self._settings.clip_boxes == "after",
+        )
 
     def _place(self, places: Array) -> Placement:
         assert self._listed is not None
         settings, target, sizes = self._settings, self._input_size, self._listed.sizes[places]
         if settings.resize is None and (sizes != target).any():
-            raise UsageError("--images needs to know how images reached the model. Give --resize letterbox, pad or stretch")
+            raise UsageError(
+                "--images needs to know how images reached the model. Give --resize letterbox, pad or stretch"
+            )
         gains, pads = target / sizes, np.zeros_like(sizes)
         if settings.resize == "pad" and settings.resize_sides is not None:
             scale = (settings.resize_sides / np.sort(sizes, axis=1)).min(axis=1, keepdims=True)
             resized = np.floor(sizes * scale + 1e-6)
             if (over := (resized > target).any(axis=1)).any():
                 raise DataError(
-                    "image {} scales to {:.0f}x{:.0f}, which exceeds --input-size. ".format(self._listed.ids[places][over][0], *resized[over][0])
+                    "image {} scales to {:.0f}x{:.0f}, which exceeds --input-size. ".format(
+                        self._listed.ids[places][over][0], *resized[over][0]
+                    )
                     + "If images were scaled to fit, give --resize-sides none"
                 )
             gains = resized / sizes

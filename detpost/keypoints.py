@@ -26,11 +26,18 @@ def point_size(values: Array, settings: Settings) -> int:
 
 
 def moved(
-    values: Array, settings: Settings, y_first: bool, priors: Array | None, placement: "Placement | None", images: Array
+    values: Array,
+    settings: Settings,
+    y_first: bool,
+    priors: Array | None,
+    placement: "Placement | None",
+    images: Array,
 ) -> Array:
     """Keypoints decoded against their `priors` and mapped back, x before y. A third value stays as it is."""
     size = point_size(values, settings)
-    points = values.astype(working_type(values.dtype)).reshape(len(values), int(np.prod(values.shape[1:])) // size, size)
+    points = values.astype(working_type(values.dtype)).reshape(
+        len(values), int(np.prod(values.shape[1:])) // size, size
+    )
     places = points[..., 1::-1] if y_first else points[..., :2]
     if priors is not None:
         places = places * priors[:, None, 4:6] * priors[:, None, 2:4] + priors[:, None, :2]

@@ -39,7 +39,7 @@ def encode(labels: Array, where: str, negative_is_padding: bool = True) -> Label
     if numeric:
         lowest, highest = int(labels.min(initial=0)), int(labels.max(initial=0))
         if highest <= _LARGEST_OWN_CODE and lowest >= (-_LARGEST_OWN_CODE if negative_is_padding else 0):
-            return Labels(np.require(labels, np.int32, "CA"), highest + 1, None)
+            return Labels(np.require(labels, np.int32, ["C", "A"]), highest + 1, None)
     values, inverse = np.unique(labels, return_inverse=True)
     codes = inverse.astype(np.int32, order="C").reshape(labels.shape)
     if numeric and negative_is_padding:

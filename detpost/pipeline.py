@@ -10,14 +10,22 @@ from detpost.errors import UsageError
 from detpost.io.writers import Piece
 from detpost.report import Report
 from detpost.settings import Settings, flag, resolve
+from detpost.sources import names
 from detpost.sources.base import Result, Source, Task
 from detpost.threads import ordered_map
 
-_NEEDS = {"decode": "priors", "max_log_size": "priors", "variances": "priors", "prior_format": "priors", "image_order": "images"}
+_NEEDS = {
+    "decode": "priors",
+    "max_log_size": "priors",
+    "variances": "priors",
+    "prior_format": "priors",
+    "image_order": "images",
+}
 
 
 def settings_from(given: dict[str, object]) -> Settings:
     settings = resolve(Settings, given)
+    names.check_roles(settings.column or {})
     for name, needed in _NEEDS.items():
         if name in settings.typed and getattr(settings, name) is not None and getattr(settings, needed) is None:
             raise UsageError(f"{flag(name)} does nothing without {flag(needed)}. Give both, or neither")
@@ -32,7 +40,11 @@ def settings_from(given: dict[str, object]) -> Settings:
 
 @contextlib.contextmanager
 def running(
-    source: Source, engine: Engine, threads: int, report: Report, on_progress: Callable[[float], None] | None = None
+    source: Source,
+    engine: Engine,
+    threads: int,
+    report: Report,
+    on_progress: Callable[[float], None] | None = None,
 ) -> Iterator[Iterator[Piece]]:
     """Starts the work at once, so that it overlaps whatever the caller does before it takes the first piece."""
 
@@ -51,7 +63,11 @@ def running(
         report.lap("write")
         for result, spent in results:
             report.counts.update(result.counts)
-            stages = zip(("select", "decode", "suppress", "gather"), (*result.seconds, spent - sum(result.seconds)), strict=True)
+            stages = zip(
+                ("select", "decode", "suppress", "gather"),
+                (*result.seconds, spent - sum(result.seconds)),
+                strict=True,
+            )
             for stage, seconds in stages:
                 report.add_seconds(stage, seconds)
             if isinstance(engine, AutoEngine):

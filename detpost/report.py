@@ -47,24 +47,33 @@ class Report:
             self.add_seconds(stage, now - self._lap_started)
         self._lap_started = now
 
+    def all_seconds(self, engine: "Engine") -> dict[str, float]:
+        seconds = {"total": perf_counter() - self._started, **self.seconds, **engine.seconds}
+        return {stage: round(spent, 6) for stage, spent in seconds.items()}
+
     def finish(self, settings: Shared, engine: "Engine") -> dict[str, Any]:
         from detpost import kernels
 
-        versions = {"detpost": detpost.__version__, "python": sys.version.split()[0], "kernels": kernels.BUILD}
-        versions |= {name: sys.modules[name].__version__ for name in ("numpy", "pyarrow", "cupy") if sys.modules.get(name)}
-        seconds = {"total": perf_counter() - self._started, **self.seconds, **engine.seconds}
+        versions = {
+            "detpost": detpost.__version__,
+            "python": sys.version.split()[0],
+            "kernels": kernels.BUILD,
+        }
+        versions |= {
+            name: sys.modules[name].__version__ for name in ("numpy", "pyarrow", "cupy") if sys.modules.get(name)
+        }
         return {
             "engine": engine.name,
             "engine_reason": engine.reason,
             "settings": {name: getattr(settings, name) for name in declarations(type(settings))},
             "versions": versions,
-            "seconds": {stage: round(spent, 6) for stage, spent in seconds.items()},
-            "peak_memory_bytes": _peak_memory(),
+            "seconds": self.all_seconds(engine),
+            "peak_memory_bytes": peak_memory(),
             "counts": dict(self.counts),
         }
 
 
-def _peak_memory() -> int | None:
+def peak_memory() -> int | None:
     if os.path.exists("/proc/self/status"):  # Linux's getrusage would include the parent's peak
         with open("/proc/self/status", "rb") as status:
             return next((int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM")), None)

@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
     scores: Array
     boxes: Array
     tallies: Array  # int64 [images, len(report.TALLY)]
-    seconds: tuple[float, float, float]  # select, decode, suppress
+    seconds: tuple[float, ...]  # select, decode, suppress
 
 
 def or_no_limit(limit: int | None) -> int:
@@ -88,7 +88,10 @@ class Rule:
         """`columns` is the number of classes in a score matrix, or None for one score a row."""
         self.settings, self.anchors, self._columns = settings, anchors, columns
         self.floors = Floors(settings, columns, class_names)
-        self.class_limit, self.top_k = or_no_limit(settings.max_per_class), or_no_limit(settings.top_k_per_image)
+        self.class_limit, self.top_k = (
+            or_no_limit(settings.max_per_class),
+            or_no_limit(settings.top_k_per_image),
+        )
         self.image_limit = or_no_limit(settings.max_per_image if isinstance(settings.max_per_image, int) else None)
         self._image_limits = np.array([self.image_limit])
         self._encoding, self._flipped = int(encoding), int(Flipped[settings.flipped.upper()])
@@ -139,7 +142,11 @@ class Rule:
             raise bad_score(locate(*first_nan))
         selected = perf_counter()
 
-        flags = self._flag_top_k(offsets, rows, found, label_count) if self._ranks_groups or self.top_k < len(rows) else None
+        flags = (
+            self._flag_top_k(offsets, rows, found, label_count)
+            if self._ranks_groups or self.top_k < len(rows)
+            else None
+        )
         x1, y1, x2, y2 = columns
         wide = working_type(x1.dtype, y1.dtype, x2.dtype, y2.dtype).itemsize == 8
         agnostic = settings.class_agnostic
@@ -188,7 +195,13 @@ class Rule:
         if self.settings.top_k_per_level is not None:
             assert self.anchors is not None and self.anchors.levels is not None
             levels = self.anchors.levels
-            flag_past(offsets, levels[rows], int(levels.max(initial=0)) + 1, or_no_limit(self.settings.top_k_per_level), flags)
+            flag_past(
+                offsets,
+                levels[rows],
+                int(levels.max(initial=0)) + 1,
+                or_no_limit(self.settings.top_k_per_level),
+                flags,
+            )
         if self.settings.top_k_per_class is not None:
             flag_past(offsets, labels, label_count, or_no_limit(self.settings.top_k_per_class), flags)
         if self.top_k < len(rows):

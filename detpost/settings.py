@@ -8,6 +8,7 @@ from detpost import presets, values
 from detpost.errors import UsageError
 from detpost.values import optional, several
 
+ARRAY_ROLES = ("boxes", "scores", "labels", "keypoints")
 BOX_FORMATS = ("xyxy", "yxyx", "xywh", "cxcywh", "cycxhw")
 
 
@@ -220,6 +221,8 @@ def resolve(kind: type[values.T], given: Mapping[str, Any]) -> values.T:
     bundle = presets.load(typed["preset"]) if typed.get("preset") else presets.NONE
     # A preset serves both commands, and each takes the keys it knows.
     own = declarations(kind)
-    foreign = ({"multi_label", *declarations(Settings)} if kind is PriorSettings else {*declarations(PriorSettings)}) - set(own)
+    foreign = (
+        {"multi_label", *declarations(Settings)} if kind is PriorSettings else {*declarations(PriorSettings)}
+    ) - set(own)
     stated = _parse(kind, {k: v for k, v in bundle.settings.items() if k not in foreign}, f"{bundle.name}: ") | typed
     return kind(**stated, typed=frozenset(typed), stated=frozenset(stated), bundle=bundle)

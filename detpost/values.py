@@ -67,7 +67,7 @@ def array(value: Any) -> Any:
 
 def limit_or_array(value: Any) -> Any:
     names_file = isinstance(value, str | os.PathLike) and ".np" in str(value).lower()
-    return array(value) if names_file or isinstance(value, list) or getattr(value, "ndim", 0) else limit(value)
+    return array(value) if names_file or isinstance(value, list) or getattr(value, "shape", None) else limit(value)
 
 
 def label(value: Any) -> str:
@@ -107,7 +107,9 @@ def pairs(parse: Parser[T]) -> Parser[dict[str, T]]:
 
     def parse_pairs(value: Any) -> dict[str, T]:
         if not isinstance(value, Mapping):
-            parts = [part.rpartition("=") for joined in several(str, separator="\0")(value) for part in joined.split(",")]
+            parts = [
+                part.rpartition("=") for joined in several(str, separator="\0")(value) for part in joined.split(",")
+            ]
             if not all(key for key, _, _ in parts):
                 raise ValueError("pairs written as NAME=VALUE")
             value = {key: entry.strip() for key, _, entry in parts}
@@ -127,5 +129,8 @@ def quantization(value: Any) -> dict[str, tuple[float, float]]:
     parsed = {}
     for name, pair in value.items():
         scale, zero_point = several(number, 2)(pair)
-        parsed[choice("all", "boxes", "scores", "keypoints")(name)] = (positive(scale), float(whole(zero_point)))
+        parsed[choice("all", "boxes", "scores", "keypoints")(name)] = (
+            positive(scale),
+            float(whole(zero_point)),
+        )
     return parsed

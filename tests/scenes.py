@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from detpost.workloads import scene
+from detpost.workloads import crowd, scene
 
 THRESHOLDS = (0, 0.01, 0.2, 0.3, 1 / 3, 0.5, 0.7, 0.95, 1)
 
@@ -34,7 +34,7 @@ def hard(name, count, seed=0):
         boxes = (np.arange(count)[:, None] * (3, 0, 3, 0) + (0, 0, 10, 10)).astype(np.float32)
         scores = np.linspace(1, 0, count, dtype=np.float32)
     elif name == "crowd":
-        boxes = _around(random.uniform(0, 640, (count, 2)), random.uniform(10, 200, (count, 2)))
+        boxes = crowd(count, seed)[0]
     elif name == "slivers":
         sizes = np.where(random.random((count, 1)) < 0.5, (side / 4, 1), (1, side / 4))
         boxes = _around(random.uniform(0, side, (count, 2)), sizes)

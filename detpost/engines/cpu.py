@@ -86,7 +86,12 @@ def _cuts(image: Batch, strip_count: int) -> tuple[int, float, float, float]:
         room = (high - low) / sizes[len(sizes) // 2]
         axis = int(room[1] > room[0])
         per_strip = float(strip_count / (high - low)[axis])
-    return axis, float(low[axis]), per_strip if 0 < per_strip < np.inf else 0, reach(image.threshold).core_inset
+    return (
+        axis,
+        float(low[axis]),
+        per_strip if 0 < per_strip < np.inf else 0,
+        reach(image.threshold).core_inset,
+    )
 
 
 def _part(batch: Batch, boxes: Array, groups: Array) -> Batch:

@@ -39,8 +39,12 @@ def _reading(name: str) -> Iterator[None]:
         raise DataError(f"cannot read {name}: {error.strerror or error}. Check the path and the file") from None
     except Exception as error:  # a damaged header or archive fails in many ways, from zlib to tokenize
         if "Python objects" in str(error) or "Object arrays" in str(error):
-            raise DataError(f"{name} holds pickled objects, which are never loaded. Save it as a plain numeric array") from None
-        raise DataError(f"{name} is cut short, damaged or not a NumPy file ({error}). Export it again with numpy.save") from None
+            raise DataError(
+                f"{name} holds pickled objects, which are never loaded. Save it as a plain numeric array"
+            ) from None
+        raise DataError(
+            f"{name} is cut short, damaged or not a NumPy file ({error}). Export it again with numpy.save"
+        ) from None
 
 
 def keys_of(path: str) -> list[str]:
@@ -76,14 +80,16 @@ def _load_member(path: str, key: str) -> Array:
         member = archive.getinfo(f"{key}.npy")
         with archive.open(member) as stream:
             version = np.lib.format.read_magic(stream)
-            read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+            read_header = (
+                np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+            )
             shape, fortran, dtype = read_header(stream)
             header_size = stream.tell()
             if not dtype.hasobject and np.prod(shape, dtype=float) * dtype.itemsize > member.file_size - header_size:
                 raise ValueError(f"its header claims shape {list(shape)}, more than it holds")
             if member.compress_type != zipfile.ZIP_STORED or member.file_size < _MAPPED_FROM or dtype.hasobject:
                 stream.seek(0)
-                return np.lib.format.read_array(stream, allow_pickle=False)
+                return np.asarray(np.lib.format.read_array(stream, allow_pickle=False))
         file.seek(member.header_offset + 26)  # the local header's two lengths, after which it ends
         start = member.header_offset + 30 + int(np.frombuffer(file.read(4), "<u2").sum()) + header_size
     return np.asarray(np.memmap(path, dtype, "r", start, shape, "F" if fortran else "C"))

@@ -29,7 +29,9 @@ def read(path: str) -> ImageList:
     kind = format_of(path)
     listed = _from_archive(path) if kind == "npz" else _from_coco(path) if kind == "coco" else _from_table(path)
     if listed.sizes.shape != (len(listed.ids), 2):
-        raise DataError(f"{path} has {len(listed.ids)} images but sizes of shape {list(listed.sizes.shape)}. Give each a width and a height")
+        raise DataError(
+            f"{path} has {len(listed.ids)} images but sizes of shape {list(listed.sizes.shape)}. Give each a width and a height"
+        )
     if (bad := ~((listed.sizes > 0) & np.isfinite(listed.sizes)).all(axis=1)).any():
         raise DataError(f"{path}: image {listed.ids[bad][0]} has no positive width and height. Fill them in")
     return listed
@@ -40,11 +42,17 @@ def _ids(values: list[object], path: str) -> Array:
         raise DataError(f"{path}: an image has no id or file name. Fill it in")
     if all(type(value) is int and abs(value) < 2**63 for value in values):
         return np.array(values, np.int64)
-    return np.array([value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values], object)
+    return np.array(
+        [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values],
+        object,
+    )
 
 
 def _from_archive(path: str) -> ImageList:
-    files, sizes = _ids(arrays.load(f"{path}:image_file").reshape(-1).tolist(), path), arrays.load(f"{path}:image_wh")
+    files, sizes = (
+        _ids(arrays.load(f"{path}:image_file").reshape(-1).tolist(), path),
+        arrays.load(f"{path}:image_wh"),
+    )
     if sizes.dtype.kind not in "fiu":
         raise DataError(f"{path}: image_wh is {sizes.dtype}, not numbers. Save widths and heights as integers")
     return ImageList(files, files.astype(str).astype(object), sizes.astype(np.float64), False)
@@ -55,10 +63,16 @@ def _from_coco(path: str) -> ImageList:
     try:
         images = annotations["images"]
         sizes = np.array([(image["width"], image["height"]) for image in images], np.float64).reshape(-1, 2)
-        files = np.array([str(image["file_name"]) for image in images], object) if all("file_name" in i for i in images) else None
+        files = (
+            np.array([str(image["file_name"]) for image in images], object)
+            if all("file_name" in i for i in images)
+            else None
+        )
         return ImageList(_ids([image["id"] for image in images], path), files, sizes, True)
     except (KeyError, TypeError, ValueError):
-        raise DataError(f'{path} is not COCO annotations, whose "images" each have an id, a width and a height') from None
+        raise DataError(
+            f'{path} is not COCO annotations, whose "images" each have an id, a width and a height'
+        ) from None
 
 
 def _from_table(path: str) -> ImageList:
@@ -67,9 +81,13 @@ def _from_table(path: str) -> ImageList:
 
     table = tables.read_whole(path)
     columns = {normal(name): name for name in table.column_names}
-    found = {role: next((columns[name] for name in names if name in columns), None) for role, names in _TABLE_NAMES.items()}
+    found = {
+        role: next((columns[name] for name in names if name in columns), None) for role, names in _TABLE_NAMES.items()
+    }
     if not (found["width"] and found["height"] and (found["id"] or found["file"])):
-        raise DataError(f"{path} needs the columns id or file_name, width and height, but has: {', '.join(table.column_names)}")
+        raise DataError(
+            f"{path} needs the columns id or file_name, width and height, but has: {', '.join(table.column_names)}"
+        )
     sizes = [arrow.numbers(table[found[side]], f"{path}: column {found[side]!r}") for side in ("width", "height")]
     ids = _ids(table[found["id"] or found["file"]].to_pylist(), path)
     files = np.array(list(map(str, table[found["file"]].to_pylist())), object) if found["file"] else None

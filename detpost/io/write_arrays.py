@@ -53,7 +53,7 @@ def write_npz(pieces: Iterable[Piece], stream: BinaryIO) -> None:
 
 
 def write_npy(pieces: Iterable[Piece], stream: BinaryIO) -> None:
-    """A piece of one array is written as it is. Columns go side by side, in a type that holds them all."""
+    """A piece of one array is written as it is. Columns go side by side, as float64."""
     with _Spool("the output") as spool:
         for columns in map(_columns, pieces):
             spool.append(next(iter(columns.values())) if len(columns) == 1 else _side_by_side(columns))
@@ -63,8 +63,12 @@ def write_npy(pieces: Iterable[Piece], stream: BinaryIO) -> None:
 def _side_by_side(columns: dict[str, Array]) -> Array:
     for name, values in columns.items():
         if values.dtype.kind not in "fiub" or (values.dtype.kind in "iu" and (np.abs(values) > 2**53).any()):
-            raise UsageError(f"an .npy holds one type of number, which cannot hold column {name!r}. Use .npz or .parquet")
-    return np.column_stack([values.reshape(len(values), int(np.prod(values.shape[1:]))) for values in columns.values()]).astype(np.float64, copy=False)
+            raise UsageError(
+                f"an .npy holds one type of number, which cannot hold column {name!r}. Use .npz or .parquet"
+            )
+    return np.column_stack(
+        [values.reshape(len(values), int(np.prod(values.shape[1:]))) for values in columns.values()]
+    ).astype(np.float64, copy=False)
 
 
 def _columns(piece: Piece) -> dict[str, Array]:

@@ -18,8 +18,14 @@ def write_parquet(pieces: Iterable[Piece], stream: BinaryIO) -> None:
     tables = _row_groups(pieces)
     first = next(tables)
     # Measured values do not repeat, so dictionaries, compression and statistics would only cost time.
-    repetitive = [field.name for field in first.schema if not pa.types.is_floating(field.type) and field.name != "index"]
-    options = {"use_dictionary": repetitive, "write_statistics": repetitive, "compression": dict.fromkeys(repetitive, "snappy")}
+    repetitive = [
+        field.name for field in first.schema if not pa.types.is_floating(field.type) and field.name != "index"
+    ]
+    options = {
+        "use_dictionary": repetitive,
+        "write_statistics": repetitive,
+        "compression": dict.fromkeys(repetitive, "snappy"),
+    }
     with pq.ParquetWriter(stream, first.schema, **options) as writer:
         for table in chain([first], tables):
             writer.write_table(table)
@@ -43,7 +49,10 @@ def write_arrow(pieces: Iterable[Piece], stream: BinaryIO) -> None:
     tables = map(to_table, pieces)
     first = next(tables)
     # The file form allows a column only one dictionary, and pieces bring their own.
-    fields = [field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field for field in first.schema]
+    fields = [
+        field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
+        for field in first.schema
+    ]
     schema = pa.schema(fields, first.schema.metadata) if stream.seekable() else first.schema
     writer = (pa.ipc.new_file if stream.seekable() else pa.ipc.new_stream)(stream, schema)
     for table in chain([first], tables):

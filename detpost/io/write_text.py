@@ -79,7 +79,10 @@ def _text(value: str) -> pa.Scalar:
 def _json_objects(names: list[str], columns: list[Any], before: str = "", after: str = "") -> pa.Array:
     parts = []
     for place, (name, column) in enumerate(zip(names, columns, strict=True)):
-        parts += [_text(f"{',' if place else before + '{'}{json.dumps(name, ensure_ascii=False)}:"), _json_values(column)]
+        parts += [
+            _text(f"{',' if place else before + '{'}{json.dumps(name, ensure_ascii=False)}:"),
+            _json_values(column),
+        ]
     return pc.binary_join_element_wise(*parts, _text("}" + after), _text(""))
 
 
@@ -89,9 +92,9 @@ def _json_values(column: Any) -> pa.Array:
     if pa.types.is_floating(kind):
         column = column.cast(pa.float32()) if pa.types.is_float16(kind) else column
         texts = column.cast(pa.string())
-        if not np.isfinite(arrow.numbers(column)).all():
-            # JSON has neither infinity nor NaN, but readers take a huge number as infinite.
-            texts = pc.replace_substring(pc.replace_substring(texts, "inf", "1e999"), "nan", "null")
+        if not np.isfinite(arrow.numbers(column.drop_null())).all():
+            # JSON has no such numbers; these are the spellings that Python, pyarrow and jq read.
+            texts = pc.replace_substring(pc.replace_substring(texts, "inf", "Infinity"), "nan", "NaN")
     elif arrow.is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
         texts = column.cast(pa.string())
     elif arrow.is_list(kind):

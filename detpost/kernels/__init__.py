@@ -9,8 +9,6 @@ import os
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from numpy._core import _multiarray_umath
-
 from detpost.errors import EngineError
 
 _FEATURES_NEEDED = {
@@ -22,7 +20,7 @@ _FEATURES_NEEDED = {
 
 def supported_builds() -> list[str]:
     """The builds this processor can run, fastest first."""
-    features = _multiarray_umath.__cpu_features__
+    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
     return [name for name, needed in _FEATURES_NEEDED.items() if all(map(features.get, needed))]
 
 

@@ -110,7 +110,11 @@ def convert(
 @cython.nogil
 @cython.exceptval(check=False)
 def read_run(
-    view: cython.pointer[View], at: cython.p_char, step: int64_t, count: cython.int, spare: cython.pointer[real]
+    view: cython.pointer[View],
+    at: cython.p_char,
+    step: int64_t,
+    count: cython.int,
+    spare: cython.pointer[real],
 ) -> cython.pointer[real]:
     """`count` values side by side: in place when they are stored so, and otherwise in `spare`."""
     own_kind: cython.int = cnp.NPY_FLOAT if cython.sizeof(spare[0]) == 4 else cnp.NPY_DOUBLE

@@ -149,7 +149,13 @@ def decode(
     doubles: cython.p_double = cython.cast(cython.p_double, data_of(boxes))
     all_bounds: cython.p_double = cython.cast(cython.p_double, data_of(bounds))
     span: cython.pointer[Span] = cython.cast(cython.pointer[Span], data_of(spans))
-    starts, row, label, flag, group = int64s(offsets), int64s(rows), int32s(labels), uint8s(flags), int32s(groups)
+    starts, row, label, flag, group = (
+        int64s(offsets),
+        int64s(rows),
+        int32s(labels),
+        uint8s(flags),
+        int32s(groups),
+    )
     images: int64_t = cnp.PyArray_DIM(spans, 0)
     image: int64_t
     with cython.nogil:
@@ -158,9 +164,27 @@ def decode(
             at: int64_t = starts[image]
             count = starts[image + 1] - at
             if wide:
-                decode_image(cython.address(decoding), span[image].slab, count, row + at, label + at, flag + at, group + at, doubles + 4 * at)
+                decode_image(
+                    cython.address(decoding),
+                    span[image].slab,
+                    count,
+                    row + at,
+                    label + at,
+                    flag + at,
+                    group + at,
+                    doubles + 4 * at,
+                )
             else:
-                decode_image(cython.address(decoding), span[image].slab, count, row + at, label + at, flag + at, group + at, singles + 4 * at)
+                decode_image(
+                    cython.address(decoding),
+                    span[image].slab,
+                    count,
+                    row + at,
+                    label + at,
+                    flag + at,
+                    group + at,
+                    singles + 4 * at,
+                )
     return boxes, groups, flags
 
 

@@ -274,9 +274,7 @@ def is_tiny(box: cython.pointer[real]) -> cython.bint:
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def find_suppressor(
-    kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, enough: int32_t
-) -> int32_t:
+def find_suppressor(kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, enough: int32_t) -> int32_t:
     """The lowest tag among the box's suppressors, or the first one found that is below `enough`."""
     if not kept.gridded:
         return search_chain(kept, group % FLAT_BUCKETS, box, group, enough)
@@ -304,7 +302,10 @@ def find_suppressor(
         left: int64_t = cell_of(box[0] + width * inset, level.per_cell[0])
         top: int64_t = cell_of(box[1] + height * inset, level.per_cell[1])
         if inset == 0.5:
-            lowest = min(lowest, search_chain(kept, bucket_of(kept, group, level.number, left, top), box, group, enough))
+            lowest = min(
+                lowest,
+                search_chain(kept, bucket_of(kept, group, level.number, left, top), box, group, enough),
+            )
             if lowest < enough:
                 return lowest
             continue

@@ -277,7 +277,14 @@ def scan_labelled(
         scan.tally.other_class += shut_out - unlabelled
         scan.tally.padding += 0 if contested else unlabelled
         if values != cython.NULL and shut_out < count:
-            take_run(scan, values, cython.address(run_floors[0]), count, row << scan.label_bits, 1 << scan.label_bits)
+            take_run(
+                scan,
+                values,
+                cython.address(run_floors[0]),
+                count,
+                row << scan.label_bits,
+                1 << scan.label_bits,
+            )
         row += count
 
 
@@ -394,9 +401,13 @@ def select(
             out_offsets[image] = at
             scan.span, scan.tally, scan.first_nan = span[image], tally + image, longest
             if wide:
-                at += select_image(cython.address(scan), cython.address(sorter), out_rows + at, out_labels + at, doubles + at)
+                at += select_image(
+                    cython.address(scan), cython.address(sorter), out_rows + at, out_labels + at, doubles + at
+                )
             else:
-                at += select_image(cython.address(scan), cython.address(sorter), out_rows + at, out_labels + at, singles + at)
+                at += select_image(
+                    cython.address(scan), cython.address(sorter), out_rows + at, out_labels + at, singles + at
+                )
             if nan_image < 0 and scan.first_nan < longest:
                 nan_image, nan_row = image, span[image].start + scan.first_nan
         out_offsets[images] = at

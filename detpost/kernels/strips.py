@@ -60,7 +60,13 @@ def deal_range(dealing: Dealing, boxes: cython.pointer[real], start: int64_t, st
 
 
 def deal(
-    boxes: cnp.ndarray, groups: cnp.ndarray, start: int64_t, stop: int64_t, cuts: object, places: cnp.ndarray, out: object
+    boxes: cnp.ndarray,
+    groups: cnp.ndarray,
+    start: int64_t,
+    stop: int64_t,
+    cuts: object,
+    places: cnp.ndarray,
+    out: object,
 ) -> None:
     dealing: Dealing
     dealing.axis, dealing.origin, dealing.per_strip, dealing.inset = cuts

@@ -51,7 +51,12 @@ def bucket_bits_for(count: int64_t) -> cython.int:
 @cython.nogil
 @cython.exceptval(check=False)
 def move_to_grid(
-    walk: cython.pointer[Walk], kept: cython.pointer[Kept], boxes: cython.pointer[real], start: int64_t, done: int64_t, stop: int64_t
+    walk: cython.pointer[Walk],
+    kept: cython.pointer[Kept],
+    boxes: cython.pointer[real],
+    start: int64_t,
+    done: int64_t,
+    stop: int64_t,
 ) -> cython.void:
     """Files the boxes kept so far anew, with a sample's typical size in the middle of the middle rung."""
     i: int64_t
@@ -76,7 +81,12 @@ def move_to_grid(
 @cython.nogil
 @cython.exceptval(check=False)
 def walk_image(
-    walk: cython.pointer[Walk], kept: cython.pointer[Kept], boxes: cython.pointer[real], start: int64_t, stop: int64_t, limit: int64_t
+    walk: cython.pointer[Walk],
+    kept: cython.pointer[Kept],
+    boxes: cython.pointer[real],
+    start: int64_t,
+    stop: int64_t,
+    limit: int64_t,
 ) -> cython.void:
     groups: cython.pointer[int32_t] = walk.groups
     verdicts: cython.pointer[int32_t] = walk.verdicts
@@ -137,7 +147,15 @@ def walk(
     verdicts = new_vector(cnp.PyArray_DIM(boxes, 0), cnp.NPY_INT32)
     heads = new_vector(1 << bucket_bits_for(longest), cnp.NPY_INT32)
     counts = new_vector(group_count, cnp.NPY_INT32) if group_limit < longest else None
-    state: Walk = Walk(int32s(groups), int32s(verdicts), uint8s(shared), most_undecided, group_limit, int32s(counts), 0 if best_suppressor else UNSURE)
+    state: Walk = Walk(
+        int32s(groups),
+        int32s(verdicts),
+        uint8s(shared),
+        most_undecided,
+        group_limit,
+        int32s(counts),
+        0 if best_suppressor else UNSURE,
+    )
     kept: Kept
     kept.threshold, kept.lanes, kept.heads = threshold, LANES, int32s(heads)
     kept.least_ratio, kept.kept_inset, kept.query_inset = reach[0], reach[2], reach[3]
@@ -149,9 +167,23 @@ def walk(
         for image in range(images):
             limit: int64_t = limits[image * limit_step]
             if wide:
-                walk_image(cython.address(state), cython.address(kept), doubles, starts[image], starts[image + 1], limit)
+                walk_image(
+                    cython.address(state),
+                    cython.address(kept),
+                    doubles,
+                    starts[image],
+                    starts[image + 1],
+                    limit,
+                )
             else:
-                walk_image(cython.address(state), cython.address(kept), singles, starts[image], starts[image + 1], limit)
+                walk_image(
+                    cython.address(state),
+                    cython.address(kept),
+                    singles,
+                    starts[image],
+                    starts[image + 1],
+                    limit,
+                )
         free(kept.memory)
         free(kept.links)
     if kept.out_of_memory:

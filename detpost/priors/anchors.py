@@ -10,6 +10,7 @@ from detpost.boxes import FORMATS, Array, Encoding, to_center_size
 from detpost.errors import DataError, UsageError
 from detpost.io import arrays
 from detpost.priors import grids
+from detpost.priors.export import VARIANCE_COLUMNS
 from detpost.priors.tiling import Layout
 from detpost.rule import Anchors
 from detpost.settings import Settings, resolve
@@ -20,7 +21,6 @@ ENCODINGS = {
     "linear": Encoding.LINEAR_OFFSETS,
     "distance": Encoding.DISTANCES,
 }
-VARIANCE_COLUMNS = ("variance_x", "variance_y", "variance_w", "variance_h")
 _BORROWED = ("input_size", "decode", "variances", "max_log_size")
 
 
@@ -60,15 +60,11 @@ def load(settings: Settings, rows: int, dtype: np.dtype[Any], y_first: bool) -> 
     table = np.empty((rows, 8), dtype)
     table[:, :4] = priors
     if "variances" in settings.typed or variances is None:
-        variances = np.array(variances_of(settings))[[1, 0, 3, 2] if y_first else slice(None)]
+        variances = np.array(settings.variances or grids.default_variances(settings.decode))[
+            [1, 0, 3, 2] if y_first else slice(None)
+        ]
     table[:, 4:] = variances
     return Anchors(table, levels)
-
-
-def variances_of(settings: Settings) -> tuple[float, ...]:
-    if settings.variances is None and settings.decode == "linear":
-        raise UsageError("--decode linear needs --variances: four times 1 / scale, such as 0.0078125 for a scale of 128")
-    return settings.variances or (grids.DEFAULT_VARIANCES if settings.decode == "center-size" else (1, 1, 1, 1))
 
 
 def _read(source: Any, name: str, prior_format: str) -> tuple[Array, Array | None, Array | None]:
@@ -125,5 +121,9 @@ def _read_table(path: str) -> tuple[Array, str, Array | None, Array | None]:
     # Priors are written as float32, which text does not record.
     priors = stacked(box.columns).astype(np.float32)
     variances = stacked(lower[name] for name in wanted) if lower.keys() >= set(wanted) else None
-    levels = np.unique(stacked([lower["level"]]).ravel(), return_inverse=True)[1].astype(np.int32) if "level" in lower else None
+    levels = (
+        np.unique(stacked([lower["level"]]).ravel(), return_inverse=True)[1].astype(np.int32)
+        if "level" in lower
+        else None
+    )
     return priors, box.format, variances, levels

@@ -33,10 +33,12 @@ def _pair(value: Any) -> tuple[float, ...]:
 
 
 def _cells(count: int, offset: float, dtype: type[np.floating[Any]] = f32) -> Array:
-    return np.arange(count, dtype=dtype) + dtype(offset)
+    return np.asarray(np.arange(count, dtype=dtype) + dtype(offset))
 
 
-def _prior_box_shapes(mins: Any, maxes: Any, given_ratios: Any, flip: bool, square_second: bool) -> list[tuple[Any, Any]]:
+def _prior_box_shapes(
+    mins: Any, maxes: Any, given_ratios: Any, flip: bool, square_second: bool
+) -> list[tuple[Any, Any]]:
     if len(maxes) not in (0, len(mins)):
         raise ValueError(f"there are {len(mins)} min sizes but {len(maxes)} max sizes; give one for each, or none")
     ratios = [f32(1)]
@@ -81,14 +83,22 @@ def caffe(
 
 
 def mxnet(
-    size: Size, maps: Sequence[Size], sizes: Any, aspect_ratios: Any, steps: Any = None, offset: Any = 0.5, clip: bool = False
+    size: Size,
+    maps: Sequence[Size],
+    sizes: Any,
+    aspect_ratios: Any,
+    steps: Any = None,
+    offset: Any = 0.5,
+    clip: bool = False,
 ) -> Iterator[Level]:
     for cells, scales, ratios, step in _levels(maps, sizes=sizes, aspect_ratios=aspect_ratios, steps=steps):
         scales, roots = np.array(_numbers(scales), f32), np.sqrt(np.array(_numbers(ratios), f32))
         scale = np.concatenate([scales, np.full(len(roots) - 1, scales[0])])
         root = np.concatenate([np.full(len(scales), roots[0]), roots[1:]])
         shapes = (scale * cells[1] / cells[0] * root, scale / root)
-        step = [f32(given) if given > 0 else 1 / f32(count) for given, count in zip(_pair(step or 0), cells, strict=True)]
+        step = [
+            f32(given) if given > 0 else 1 / f32(count) for given, count in zip(_pair(step or 0), cells, strict=True)
+        ]
         x, y = (Axis(_cells(cells[i], _pair(offset)[i]) * step[i], shapes[i]) for i in range(2))
         yield Level(x, y, clip=clip)
 
@@ -103,7 +113,10 @@ def default_box(
     max_ratio: float = 0.9, steps: Any = None, clip: bool = True,
 ) -> Iterator[Level]:  # fmt: skip
     if scales is None and len(maps) > 1:
-        scales = [*(min_ratio + (max_ratio - min_ratio) * k / (len(maps) - 1.0) for k in range(len(maps))), 1.0]
+        scales = [
+            *(min_ratio + (max_ratio - min_ratio) * k / (len(maps) - 1.0) for k in range(len(maps))),
+            1.0,
+        ]
     scales = _numbers(scales or [min_ratio, max_ratio])
     if len(scales) != len(maps) + 1:
         raise ValueError(f"scales must have {len(maps) + 1} entries, one more than the levels")
@@ -135,7 +148,9 @@ def mediapipe(
     """`layers` says how many of MediaPipe's layers share each level's stride."""
     counts = [values.count(count or 1) for _, count in _levels(maps, layers=layers)]
     total = sum(counts)
-    scales = [min_scale + (max_scale - min_scale) * (k / (total - 1) if total > 1 else 0.5) for k in range(total)] + [1.0]
+    scales = [min_scale + (max_scale - min_scale) * (k / (total - 1) if total > 1 else 0.5) for k in range(total)] + [
+        1.0
+    ]
     for level, cells in enumerate(maps):
         pairs = []
         for layer in range(sum(counts[:level]), sum(counts[: level + 1])):
@@ -164,7 +179,9 @@ def yolo(size: Size, maps: Sequence[Size], offset: float = 0.5, anchors: int = 1
     """Squares of one stride, in pixels, centred on the grid's points."""
     for cells, step in _levels(maps, steps=steps):
         step = _pair(step) if step else [side / count for side, count in zip(size, cells, strict=True)]
-        x, y = (Axis(_cells(cells[i], offset) * step[i], np.full(values.count(anchors), step[i], f32)) for i in range(2))
+        x, y = (
+            Axis(_cells(cells[i], offset) * step[i], np.full(values.count(anchors), step[i], f32)) for i in range(2)
+        )
         yield Level(x, y, stored_as_corners=False)
 
 

@@ -10,9 +10,16 @@ from detpost.priors.generators import GENERATORS
 from detpost.priors.tiling import Level, check_room
 from detpost.settings import PriorSettings, Settings, declarations, flag, resolve
 
-DEFAULT_VARIANCES = (0.1, 0.1, 0.2, 0.2)
 _PER_LEVEL = ("min_sizes", "max_sizes", "aspect_ratios", "steps")
 _ONE_LEVEL = [name for name, declared in declarations(PriorSettings).items() if declared.section == "One level"]
+
+
+def default_variances(decode: str) -> tuple[float, ...]:
+    if decode == "linear":
+        raise UsageError(
+            "--decode linear needs --variances: four times 1 / scale, such as 0.0078125 for a scale of 128"
+        )
+    return (0.1, 0.1, 0.2, 0.2) if decode == "center-size" else (1, 1, 1, 1)
 
 
 def levels_of(grid: dict[str, Any], size: Sequence[int] | None, where: str) -> list[Level]:
@@ -63,10 +70,14 @@ def levels_for(settings: PriorSettings) -> list[Level]:
         return levels_of(grid | shared, settings.input_size, f"{settings.preset}: ")
     if not settings.feature_size or not settings.min_sizes:
         start = f"{settings.preset} has no priors. " if settings.preset else ""
-        raise UsageError(f"{start}Give a model's --preset, or one level by --input-size, --feature-size and --min-sizes")
+        raise UsageError(
+            f"{start}Give a model's --preset, or one level by --input-size, --feature-size and --min-sizes"
+        )
     grid = {name: getattr(settings, name) for name in _ONE_LEVEL}
     grid |= {name: [grid[name]] for name in _PER_LEVEL}
-    return levels_of({"generator": "paddle", "feature_sizes": [grid.pop("feature_size")], **grid}, settings.input_size, "")
+    return levels_of(
+        {"generator": "paddle", "feature_sizes": [grid.pop("feature_size")], **grid}, settings.input_size, ""
+    )
 
 
 def row_count(settings: Settings, size: Sequence[int] | None) -> int:
@@ -81,9 +92,15 @@ def model_presets() -> list[Settings]:
 
 def what_would_fit(rows: int, own: Settings | None) -> str:
     """A sentence on the presets, and the input sizes of preset `own`, that give so many rows."""
-    fits = [f"--preset {other.preset}" for other in model_presets() if other.bundle.grid and row_count(other, other.input_size) == rows]
+    fits = [
+        f"--preset {other.preset}"
+        for other in model_presets()
+        if other.bundle.grid and row_count(other, other.input_size) == rows
+    ]
     if own is not None and own.bundle.grid is not None:
-        sizes = [(side, side) for side in range(32, 2049, 32)] + [(side, side * 3 // 4) for side in range(128, 2049, 32)]
+        sizes = [(side, side) for side in range(32, 2049, 32)] + [
+            (side, side * 3 // 4) for side in range(128, 2049, 32)
+        ]
         sizes += [(640, side) for side in range(320, 640, 32)] + [(300, 300), (1280, 720), (1920, 1080)]
         for size in dict.fromkeys(sizes):
             try:
@@ -91,4 +108,8 @@ def what_would_fit(rows: int, own: Settings | None) -> str:
                     fits.insert(0, f"--input-size {size[0]}x{size[1]}")
             except UsageError:  # too small for this model
                 continue
-    return f"These would fit: {', '.join(fits)}" if fits else "No preset fits at a usual size; check --input-size and --priors"
+    return (
+        f"These would fit: {', '.join(fits)}"
+        if fits
+        else "No preset fits at a usual size; check --input-size and --priors"
+    )

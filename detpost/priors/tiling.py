@@ -63,13 +63,13 @@ class Layout:
     def levels(self) -> Array:
         return np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
 
-    def rows_and_columns(self) -> tuple[Array, Array]:
-        cells = [np.indices(shape, np.int32, sparse=True)[:2] for shape in self.shapes]
-        rows, columns = (
-            np.concatenate([np.broadcast_to(cell[axis], shape).ravel() for cell, shape in zip(cells, self.shapes, strict=True)])
-            for axis in range(2)
-        )
-        return rows, columns
+    def cells(self, priors: Array) -> tuple[Array, Array, Array]:
+        """The level, row and column of these priors."""
+        starts = np.cumsum([0, *self.counts])
+        levels = starts.searchsorted(priors, "right") - 1
+        _, columns, shapes = np.array(self.shapes)[levels].T
+        rows, columns = np.divmod((priors - starts[levels]) // shapes, columns)
+        return levels.astype(np.int32), rows.astype(np.int32), columns.astype(np.int32)
 
 
 def _table(level: Level, direction: int, box_format: str) -> Array:

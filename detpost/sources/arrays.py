@@ -43,15 +43,15 @@ class ArraySource:
     def __init__(self, files: list[DumpFile], settings: Settings, threads: int, coco: bool = False) -> None:
         self._files, self._settings, self._threads = files, settings, threads
         self._names, self._limits = base.class_names(settings), base.image_limits(settings)
-        self._valid = None if settings.valid_count is None else base.per_image_counts(settings.valid_count, "--valid-count")
-        self._originals = self._coco = None
-        if settings.images is not None or settings.clip_boxes not in (None, "none"):
-            from detpost.images import Originals
-
-            self._originals = Originals(settings)
+        self._valid = (
+            None if settings.valid_count is None else base.per_image_counts(settings.valid_count, "--valid-count")
+        )
+        self._originals, self._coco = base.originals(settings), None
         self._first = first = files[0].open()
         if self._names and first.classes is not None and len(self._names) < first.classes - (settings.background == -1):
-            raise DataError(f"--class-names has {len(self._names)} names, but the scores have {first.classes} classes. Give the model's own list")
+            raise DataError(
+                f"--class-names has {len(self._names)} names, but the scores have {first.classes} classes. Give the model's own list"
+            )
         if coco:
             from detpost.coco import CocoResults
 
@@ -70,7 +70,13 @@ class ArraySource:
             count = len(opened.spans)
             images += count
             for start, stop in pairwise(self._edges(opened)):
-                yield partial(self._run, opened, start, stop, (number + (stop / count if count else 1)) / len(self._files))
+                yield partial(
+                    self._run,
+                    opened,
+                    start,
+                    stop,
+                    (number + (stop / count if count else 1)) / len(self._files),
+                )
 
     def _pad_to(self, limit: int) -> int:
         if limit == NO_LIMIT:
@@ -100,7 +106,9 @@ class ArraySource:
 
     def _ready(self, file: DumpFile, dump: Dump, first_image: int, is_last: bool) -> _Opened:
         if _form(dump) != _form(self._first):
-            raise DataError(f"{dump.name} has {_form(dump)}, but {self._first.name} has {_form(self._first)}. Run them apart")
+            raise DataError(
+                f"{dump.name} has {_form(dump)}, but {self._first.name} has {_form(self._first)}. Run them apart"
+            )
         slabs, rows = dump.scores.shape[:2]
         if dump.image_ids is None:
             ids = np.arange(slabs)
@@ -111,12 +119,14 @@ class ArraySource:
         base.require_length(self._limits, end, "--max-per-image", is_last)
         base.require_length(self._valid, end, "--valid-count", is_last)
         if self._valid is not None and (over := self._valid[first_image:end] > spans[:, 2] - spans[:, 1]).any():
-            raise DataError(f"--valid-count is above the number of rows for image {over.argmax()} of {dump.name}. Fix the array")
+            raise DataError(
+                f"--valid-count is above the number of rows for image {over.argmax()} of {dump.name}. Fix the array"
+            )
+        anchors = self._rule_for(dump).anchors
         if first_image == 0:
             in_use = slice(0, 0) if not len(spans) else slice(0, spans[0, 2] if self._valid is None else self._valid[0])
-            checks.check_scores(dump, self._settings, in_use)
-            checks.check_boxes(dump, self._settings, in_use, self._rule_for(dump).anchors)
-        self._rule_for(dump)
+            checks.check_scores(dump, self._settings, in_use, anchors)
+            checks.check_boxes(dump, self._settings, in_use, anchors)
         placement = None
         if self._originals is not None:
             if dump.image_ids is not None:
@@ -131,7 +141,11 @@ class ArraySource:
     def _edges(self, opened: _Opened) -> list[int]:
         """Blocks are large enough to repay their overhead, and small even if every score is a candidate."""
         dump, spans = opened.dump, opened.spans
-        bounded = (dump.classes or 0) > 8 and (self._limited or self._settings.best_class) and self._settings.activation != "softmax"
+        bounded = (
+            (dump.classes or 0) > 8
+            and (self._limited or self._settings.best_class)
+            and self._settings.activation != "softmax"
+        )
         scores = np.maximum((spans[:, 2] - spans[:, 1]) * (dump.classes or 1), self._padded_length * 8 + 8).cumsum()
         size = 2**23 if bounded else 2**19 if dump.classes else 2**17
         if len(self._files) == 1 and len(scores):
@@ -156,7 +170,9 @@ class ArraySource:
             part.scores,
             spans,
             lambda image, row: f"{dump.name}, image {ids[image]}, row {row - spans[image, 1]}",
-            None if part.labels is None else label_codes.encode(_in_use(part.labels, spans, self._valid is not None), dump.name),
+            None
+            if part.labels is None
+            else label_codes.encode(_in_use(part.labels, spans, self._valid is not None), dump.name),
             part.objectness,
             None if self._limits is None else self._limits[overall],
             placement.bounds() if placement and self._settings.clip_boxes == "before" else None,
@@ -177,30 +193,38 @@ class ArraySource:
         settings = self._settings
         at = (spans[kept.images, 0], kept.rows)
         index = kept.rows - spans[kept.images, 1]
-        if settings.emit != "detections" and kept.labels.dtype.kind not in "iu":
-            raise UsageError(f"--emit {settings.emit} needs labels that are numbers. Use --emit detections")
         if settings.emit == "indices":
-            images = ids[kept.images] if ids.dtype.kind in "iu" else kept.images + first_image
-            return {"image": images.astype(np.int64), "label": kept.labels.astype(np.int64), "index": index}
+            return base.indices(kept, ids[kept.images] if ids.dtype.kind in "iu" else kept.images + first_image, index)
         boxes, scores = outcome.boxes.take(kept.positions, axis=0), outcome.scores[kept.positions]
         carried = {name: values[at] for name, values in part.carried.items()}
         for name, values in carried.items():
-            carried[name] = checks.dequantized(values, quantization(settings, "keypoints" if name == part.keypoints else "all"))
+            carried[name] = checks.dequantized(
+                values, quantization(settings, "keypoints" if name == part.keypoints else "all")
+            )
         if part.keypoints and (rule.anchors is not None or placement):
             from detpost import keypoints
 
             priors = None if rule.anchors is None else rule.anchors.table[kept.rows]
-            carried[part.keypoints] = keypoints.moved(carried[part.keypoints], settings, part.y_first, priors, placement, kept.images)
+            carried[part.keypoints] = keypoints.moved(
+                carried[part.keypoints], settings, part.y_first, priors, placement, kept.images
+            )
         if placement:
             boxes = placement.to_original(boxes.reshape(-1, 2, 2), kept.images).reshape(-1, 4)
         if settings.emit == "padded":
-            rows = np.column_stack([kept.labels.astype(boxes.dtype), scores, boxes]) if part.packed is None else part.packed[at]
+            base.require_numbered_labels(kept)
+            rows = (
+                np.column_stack([kept.labels.astype(boxes.dtype), scores, boxes])
+                if part.packed is None
+                else part.packed[at]
+            )
             return _padded(rows, index, kept, self._padded_length)
         if self._coco is not None:
             return self._coco.columns(ids, kept.images, kept.labels, boxes, scores, carried.get(part.keypoints or ""))
         columns = {"source": np.full(len(index), opened.source, object)} if len(self._files) > 1 else {}
         columns |= {"image": ids[kept.images], "label": kept.labels, "score": scores}
-        columns |= dict(zip(("x1", "y1", "x2", "y2"), np.ascontiguousarray(boxes.T), strict=True)) | {"index": index} | carried
+        columns |= (
+            dict(zip(("x1", "y1", "x2", "y2"), np.ascontiguousarray(boxes.T), strict=True)) | {"index": index} | carried
+        )
         if self._names:
             columns["name"] = base.look_up(self._names, kept.labels, "--class-names")
         return columns
@@ -215,12 +239,14 @@ def _form(dump: Dump) -> str:
 
 
 def _each_array(dump: Dump, change: Any) -> Dump:
-    fields = {name: getattr(dump, name) for name in ("scores", "labels", "objectness", "image_ids", "packed")}
+    present = [
+        name for name in ("scores", "labels", "objectness", "image_ids", "packed") if getattr(dump, name) is not None
+    ]
     return dataclasses.replace(
         dump,
         columns=tuple(map(change, dump.columns)),
         carried={name: change(values) for name, values in dump.carried.items()},
-        **{name: None if values is None else change(values) for name, values in fields.items()},
+        **{name: change(getattr(dump, name)) for name in present},
     )
 
 

@@ -1,13 +1,13 @@
 """What the pipeline needs of a source, and the steps that array and table sources share."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from detpost.boxes import Array
 from detpost.engines.contract import NO_LIMIT, Engine
-from detpost.errors import DataError
+from detpost.errors import DataError, UsageError
 from detpost.io import arrays, text
 from detpost.io.writers import Piece
 from detpost.labels import Labels
@@ -15,11 +15,14 @@ from detpost.report import TALLY
 from detpost.rule import Outcome
 from detpost.settings import Settings
 
+if TYPE_CHECKING:
+    from detpost.images import Originals
+
 
 class Result(NamedTuple):
     piece: Piece
     counts: dict[str, int]
-    seconds: tuple[float, float, float]  # as in Outcome
+    seconds: tuple[float, ...]  # as in Outcome
     share_done: float  # of the whole input, after this block
 
 
@@ -49,10 +52,37 @@ def arrange(outcome: Outcome, labels: Labels | None, order: str) -> Kept:
     images, positions = np.repeat(np.arange(len(counts)), counts), outcome.kept
     if order != "score":
         codes = outcome.labels[positions]
-        positions = positions[np.lexsort((codes, images) if order == "class" else (codes, outcome.rows[positions], images))]
+        positions = positions[
+            np.lexsort((codes, images) if order == "class" else (codes, outcome.rows[positions], images))
+        ]
     codes = outcome.labels[positions]
     values = codes.astype(np.int64) if labels is None or labels.values is None else labels.values[codes]
-    return Kept(images, outcome.rows[positions], values.astype(np.int64, copy=False) if values.dtype.kind == "i" else values, positions, counts)
+    return Kept(
+        images,
+        outcome.rows[positions],
+        values.astype(np.int64, copy=False) if values.dtype.kind == "i" else values,
+        positions,
+        counts,
+    )
+
+
+def require_numbered_labels(kept: Kept) -> None:
+    if kept.labels.dtype.kind not in "iu":
+        raise UsageError("--emit indices and --emit padded need labels that are numbers. Use --emit detections")
+
+
+def indices(kept: Kept, images: Array, index: Array) -> dict[str, Array]:
+    """ONNX's `selected_indices`, column by column."""
+    require_numbered_labels(kept)
+    return {"image": images.astype(np.int64), "label": kept.labels.astype(np.int64), "index": index}
+
+
+def originals(settings: Settings) -> "Originals | None":
+    if settings.images is None and settings.clip_boxes in (None, "none"):
+        return None
+    from detpost.images import Originals
+
+    return Originals(settings)
 
 
 def per_image_counts(source: Any, flag: str) -> Array:
@@ -87,6 +117,8 @@ def look_up(table: Sequence[Any], labels: Array, flag: str) -> Array:
     if labels.dtype.kind not in "iu":
         raise DataError(f"{flag} needs labels that are numbers, but these are text. Leave it out")
     if (outside := (labels < 0) | (labels >= len(table))).any():
-        raise DataError(f"{flag} covers labels 0 to {len(table) - 1}, but there is a label {labels[outside][0]}. Give the model's own list")
+        raise DataError(
+            f"{flag} covers labels 0 to {len(table) - 1}, but there is a label {labels[outside][0]}. Give the model's own list"
+        )
     found: Array = np.array(table, object if isinstance(table[0], str) else np.int64)[labels]
     return found

@@ -13,7 +13,7 @@ from detpost.sources.layout import Dump
 _SLACK = 1e-4  # a runtime's fast sigmoid can stray just outside 0 to 1
 
 
-def check_scores(dump: Dump, settings: Settings, rows: slice) -> None:
+def check_scores(dump: Dump, settings: Settings, rows: slice, anchors: Anchors | None) -> None:
     if dump.classes == 0:
         raise DataError(f"{dump.name}: the scores have no classes. Check the export, and --channels")
     if dump.scores.shape[1] * (dump.classes or 1) >= MOST_SCORES_IN_IMAGE and dump.image_ids is None:
@@ -21,14 +21,23 @@ def check_scores(dump: Dump, settings: Settings, rows: slice) -> None:
     if settings.activation == "softmax" and (dump.classes or 1) < 2:
         raise UsageError("softmax needs a score for each of several classes. Give --activation sigmoid or none")
     _check_quantization(dump, settings)
-    if dump.classes is None or "activation" in settings.typed or settings.bundle.operator or not dump.scores[:1, rows].size:
+    if (
+        dump.classes is None
+        or "activation" in settings.typed
+        or settings.bundle.operator
+        or not dump.scores[:1, rows].size
+    ):
         return
     scores = _real(dump.scores[0, rows], settings, "scores")
     lows, highs = np.fmin.reduce(scores, axis=0), np.fmax.reduce(scores, axis=0)
     outside = (lows < -_SLACK) | (highs > 1 + _SLACK)
     span = f"{dump.name}: the first image's scores run from {np.fmin.reduce(lows):g} to {np.fmax.reduce(highs):g}"
     if settings.activation != "none" and not outside.any():
-        also = ", and --priors none, as the boxes look decoded too" if settings.priors is not None and _looks_decoded(dump, settings, rows) else ""
+        also = (
+            ", and --priors none, as the boxes look decoded too"
+            if _looks_decoded(dump, settings, rows, anchors)
+            else ""
+        )
         raise DataError(
             f"{span}, but {settings.preset} expects logits, and would apply {settings.activation} a second time. "
             f"Give --activation none{also}"
@@ -42,7 +51,11 @@ def _remedy(dump: Dump, settings: Settings, outside: Array) -> str:
         return "For quantised scores give --dequantize SCALE,ZERO_POINT, or --activation none to use them as they are"
     if dump.packed is not None and len(outside) > dump.scores.shape[1]:
         return f"It was read as {len(outside)} classes of {dump.scores.shape[1]} rows; check --channels and the preset"
-    if dump.packed is not None and (first := int(outside.argmax())) > 0 and 2 * outside[first:].sum() >= len(outside) - first:
+    if (
+        dump.packed is not None
+        and (first := int(outside.argmax())) > 0
+        and 2 * outside[first:].sum() >= len(outside) - first
+    ):
         fields = ",".join(field for field in settings.fields or () if not field.startswith("scores"))
         return (
             f"Only the last {len(outside) - first} columns are affected; if they are masks or keypoints, "
@@ -52,13 +65,21 @@ def _remedy(dump: Dump, settings: Settings, outside: Array) -> str:
 
 
 def _check_quantization(dump: Dump, settings: Settings) -> None:
-    arrays = {"boxes": dump.columns[0], "scores": dump.scores, "keypoints": dump.carried.get(dump.keypoints or "")}
+    arrays = {
+        "boxes": dump.columns[0],
+        "scores": dump.scores,
+        "keypoints": dump.carried.get(dump.keypoints or ""),
+    }
     quantised = {name for name, array in arrays.items() if array is not None and array.itemsize == 1}
     for name in settings.dequantize or ():
         if not (quantised if name == "all" else name in quantised):
-            raise UsageError(f"--dequantize is for int8 and uint8, but {dump.name} has no such {name.replace('all', 'array')}. Leave it out")
+            raise UsageError(
+                f"--dequantize is for int8 and uint8, but {dump.name} has no such {name.replace('all', 'array')}. Leave it out"
+            )
     if "boxes" in quantised and settings.priors is not None and not quantization(settings, "boxes"):
-        raise UsageError(f"{dump.name}: the offsets are {dump.columns[0].dtype}. Give --dequantize boxes=SCALE,ZERO_POINT")
+        raise UsageError(
+            f"{dump.name}: the offsets are {dump.columns[0].dtype}. Give --dequantize boxes=SCALE,ZERO_POINT"
+        )
     scale, _ = quantization(settings, "scores") or (0, 0)
     if "scores" in quantised and scale >= 0.25 and settings.activation == "none":
         warnings.warn(
@@ -71,7 +92,7 @@ def _check_quantization(dump: Dump, settings: Settings) -> None:
 def check_boxes(dump: Dump, settings: Settings, rows: slice, anchors: Anchors | None) -> None:
     if not dump.columns[0][:1, rows].size:
         return
-    if anchors is not None and "decode" not in settings.typed and _looks_decoded(dump, settings, rows):
+    if "decode" not in settings.typed and _looks_decoded(dump, settings, rows, anchors):
         raise DataError(
             f"{dump.name}: the boxes look decoded already, not like offsets. "
             f"Give --priors none, or --decode {settings.decode} if they are offsets"
@@ -82,7 +103,7 @@ def check_boxes(dump: Dump, settings: Settings, rows: slice, anchors: Anchors | 
         from detpost.priors import grids
 
         expected, found = grids.row_count(settings, settings.input_size), dump.scores.shape[1]
-        if expected != found and not (dump.image_ids is not None or "input_size" in settings.typed and dump.classes is None):
+        if expected != found and dump.classes is not None and dump.image_ids is None:
             raise DataError(
                 f"{dump.name} has {found:,} rows an image, but {settings.preset} gives {expected:,} at "
                 f"{settings.input_size[0]}x{settings.input_size[1]}. {grids.what_would_fit(found, settings)}"
@@ -90,19 +111,24 @@ def check_boxes(dump: Dump, settings: Settings, rows: slice, anchors: Anchors | 
     values = _first_boxes(dump, settings, rows) if anchors is None else anchors.table[:, :2]
     small = bool(np.fmax.reduce(np.abs(values), axis=None) <= 2) and bool(values.any())
     if "box_units" not in settings.typed and settings.box_units == "pixels" and small:
-        raise DataError(f"{dump.name}: every box lies within 0 to 2, so they are not pixels. Give --box-units normalized")
+        raise DataError(
+            f"{dump.name}: every box lies within 0 to 2, so they are not pixels. Give --box-units normalized"
+        )
     if "box_units" not in settings.typed and settings.box_units == "normalized" and np.median(np.abs(values)) > 4:
-        raise DataError(f"{dump.name}: the boxes lie far outside 0 to 1, so they are not normalized. Give --box-units pixels")
+        raise DataError(
+            f"{dump.name}: the boxes lie far outside 0 to 1, so they are not normalized. Give --box-units pixels"
+        )
 
 
-def _looks_decoded(dump: Dump, settings: Settings, rows: slice) -> bool:
-    from detpost.priors.anchors import ENCODINGS, looks_like_corners, variances_of
+def _looks_decoded(dump: Dump, settings: Settings, rows: slice, anchors: Anchors | None) -> bool:
+    from detpost.priors.anchors import ENCODINGS, looks_like_corners
 
+    if anchors is None or ENCODINGS[settings.decode] is not Encoding.LOG_OFFSETS:
+        return False
     boxes = _first_boxes(dump, settings, rows)
-    if ENCODINGS[settings.decode] is Encoding.LOG_OFFSETS and np.median(boxes[:, 2:]) * variances_of(settings)[2] > 6:
+    if np.median(boxes[:, 2:]) * anchors.table[0, 6] > 6:
         return True  # most boxes would be 400 times their prior
-    # Linear offsets and distances hold sizes, which may well all be above the small shifts.
-    return ENCODINGS[settings.decode] is Encoding.LOG_OFFSETS and looks_like_corners(boxes[:, :2], boxes[:, 2:]) and bool(boxes[:, :2].mean() > 0.25)
+    return looks_like_corners(boxes[:, :2], boxes[:, 2:]) and bool(boxes[:, :2].mean() > 0.25)
 
 
 def _first_boxes(dump: Dump, settings: Settings, rows: slice) -> Array:

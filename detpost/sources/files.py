@@ -8,11 +8,9 @@ from typing import NamedTuple
 from detpost.boxes import Array
 from detpost.errors import DataError, UsageError
 from detpost.io import arrays
-from detpost.settings import Settings
+from detpost.settings import ARRAY_ROLES, Settings
 from detpost.sources import layout
 from detpost.sources.layout import Dump
-
-ROLES = ("boxes", "scores", "labels", "keypoints")
 
 
 class DumpFile(NamedTuple):
@@ -26,7 +24,7 @@ def dump_files(paths: list[str], named: dict[str, str], settings: Settings) -> l
         if paths or not {"boxes", "scores"} <= named.keys():
             raise UsageError("give both --boxes and --scores, and no other input; or name the two files in that order")
     elif settings.fields is None and len(paths) in (2, 3) and not _are_bundles(paths, settings):
-        named = dict(zip(ROLES, paths, strict=False)) | named
+        named = dict(zip(ARRAY_ROLES, paths, strict=False)) | named
     elif named:
         raise UsageError(f"--{min(named)} goes with separate boxes and scores. In packed rows, name it in --fields")
     else:
@@ -49,7 +47,7 @@ def _open_one(path: str, settings: Settings) -> Dump:
     if arrays.is_whole_archive(path):
         keys = arrays.keys_of(path)
         found = {}
-        for role in (*ROLES, "packed"):
+        for role in (*ARRAY_ROLES, "packed"):
             if key := next((key for key in (*settings.bundle.keys.get(role, ()), role) if key in keys), None):
                 found[role] = f"{path}:{key}"
         packed = found.pop("packed", None)
@@ -74,7 +72,11 @@ def _open_one(path: str, settings: Settings) -> Dump:
 def _presets_with_keys(keys: list[str]) -> str:
     from detpost.priors.grids import model_presets
 
-    fits = [s.preset or "" for s in model_presets() if s.bundle.keys and all(set(known) & set(keys) for known in s.bundle.keys.values())]
+    fits = [
+        s.preset or ""
+        for s in model_presets()
+        if s.bundle.keys and all(set(known) & set(keys) for known in s.bundle.keys.values())
+    ]
     return f": {', '.join(fits)}" if fits else ""
 
 

@@ -123,7 +123,9 @@ def packed(array: Array, name: str, settings: Settings) -> Dump:
         array = array.reshape(0, fixed + open_ended)
     stored = array[None] if array.ndim == 2 else array
     readings = {"last": stored, "first": stored.swapaxes(1, 2)} if stored.ndim == 3 else {}
-    fitting = [place for place, view in readings.items() if (view.shape[2] > fixed if open_ended else view.shape[2] == fixed)]
+    fitting = [
+        place for place, view in readings.items() if (view.shape[2] > fixed if open_ended else view.shape[2] == fixed)
+    ]
     if not fitting:
         raise DataError(
             f"{shape}, but the fields {','.join(settings.fields)} need rows of {'more than ' * open_ended}{fixed} "
@@ -156,12 +158,24 @@ def _assign_fields(views: dict[str, Array], rows: Array, stored: Array, name: st
     objectness = next((field for field in single if names.normal(field) in ("objectness", "obj")), None)
     carried = dict(views)
     columns = tuple(carried.pop(field) for field in box.columns)
-    dump = Dump(name, columns, FORMATS[box.format][0], box.y_first, carried.pop(score or "scores"), (stored,), packed=rows)
-    dump.labels, dump.objectness, dump.image_ids = (carried.pop(f) if f else None for f in (label, objectness, *(keys or [None])))
+    dump = Dump(
+        name,
+        columns,
+        FORMATS[box.format][0],
+        box.y_first,
+        carried.pop(score or "scores"),
+        (stored,),
+        packed=rows,
+    )
+    dump.labels, dump.objectness, dump.image_ids = (
+        carried.pop(f) if f else None for f in (label, objectness, next(iter(keys), None))
+    )
     dump.carried = carried
     dump.keypoints = next((field for field in carried if field.lower() in _KEYPOINT_NAMES), None)
     if clash := carried.keys() & {"image", "label", "score", "x1", "y1", "x2", "y2", "index", "source"}:
-        raise UsageError(f"--fields carries {min(clash)!r}, which is also an output column. Rename it, or skip it with _")
+        raise UsageError(
+            f"--fields carries {min(clash)!r}, which is also an output column. Rename it, or skip it with _"
+        )
     missing = ["image"] * (not keys and len(rows) == 1 and "group_by" not in settings.stated)
     missing += ["label"] * (dump.classes is None and not label and "label" not in chosen)
     for field, view in carried.items() if missing else ():

@@ -41,7 +41,9 @@ def normal(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())
 
 
-_RANKED = {name.replace("_", ""): (role, rank) for role, names in NAMES.items() for rank, name in enumerate(names.split())}
+_RANKED = {
+    name.replace("_", ""): (role, rank) for role, names in NAMES.items() for rank, name in enumerate(names.split())
+}
 
 
 def role_of(name: str) -> str | None:
@@ -68,7 +70,9 @@ def only(role: str, names: Sequence[str], chosen: Mapping[str, str], where: str)
     if len(found) > 1 and role in ("w", "h"):  # beside a box's own, these are the image's
         found = [name for name in found if normal(name) not in ("width", "height")]
     if len(found) > 1:
-        raise UsageError(f"{where}: both {found[0]!r} and {found[1]!r} could be {role}. Choose with --column {role}=COL")
+        raise UsageError(
+            f"{where}: both {found[0]!r} and {found[1]!r} could be {role}. Choose with --column {role}=COL"
+        )
     return found[0] if found else None
 
 

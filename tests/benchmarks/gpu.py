@@ -9,7 +9,7 @@ import torchvision
 
 import detpost
 from detpost.engines.gpu import device
-from detpost.workloads import scene
+from detpost.workloads import batch, scene
 from tests import scenes
 from tests.benchmarks.timing import Results, duration, race
 
@@ -40,16 +40,19 @@ def one_image(results, count, classes, factor):
 
 def many_images(results, images=500, count=10_000, classes=80):
     """One call with a label for each image and class, against one `batched_nms` an image, its fastest way."""
-    boxes, scores = (np.stack(arrays) for arrays in zip(*(scene(count, seed) for seed in range(images)), strict=True))
-    # Nearby boxes share a class, as a detector's do.
-    labels = ((boxes[..., 0] // 120) * 7 + boxes[..., 1] // 120).astype(np.int64) % classes
+    boxes, scores, labels = batch(images, count, classes).values()
     host = [boxes.reshape(-1, 4), scores.ravel(), (labels + classes * np.arange(images)[:, None]).ravel()]
-    ours, theirs = [cupy.asarray(array) for array in host], [torch.from_numpy(a).cuda() for a in (boxes, scores, labels)]
+    ours, theirs = (
+        [cupy.asarray(array) for array in host],
+        [torch.from_numpy(a).cuda() for a in (boxes, scores, labels)],
+    )
 
     def peer():
         return [torchvision.ops.batched_nms(*image, 0.5) for image in zip(*theirs, strict=True)]
 
-    require_agreement(detpost.nms(*ours), detpost.nms(*host), torch.cat([kept + i * count for i, kept in enumerate(peer())]))
+    require_agreement(
+        detpost.nms(*ours), detpost.nms(*host), torch.cat([kept + i * count for i, kept in enumerate(peer())])
+    )
     times = race({"detpost": finished(lambda: detpost.nms(*ours)), "batched_nms": finished(peer)})
     results.against(f"{images} images of {count:,} boxes, {classes} classes", times, 10)
 

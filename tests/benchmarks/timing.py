@@ -24,7 +24,13 @@ def race(rivals, seconds=1.0, least=3):
 
 
 def duration(seconds):
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
+    return (
+        f"{seconds:.3g} s"
+        if seconds >= 1
+        else f"{seconds * 1e3:.3g} ms"
+        if seconds >= 1e-3
+        else f"{seconds * 1e6:.3g} µs"
+    )
 
 
 class Results:
@@ -34,10 +40,16 @@ class Results:
         self.misses = []
 
     def table(self, title, *columns):
-        print(f"\n### {title}\n\n| {' | '.join(columns)} | Target | Met |\n|{'---|' * (len(columns) + 2)}", flush=True)
+        print(
+            f"\n### {title}\n\n| {' | '.join(columns)} | Target | Met |\n|{'---|' * (len(columns) + 2)}",
+            flush=True,
+        )
 
     def row(self, *cells, target="", met=None):
-        print(f"| {' | '.join(map(str, cells))} | {target} | { {None: '', True: 'yes', False: 'no'}[met] } |", flush=True)
+        print(
+            f"| {' | '.join(map(str, cells))} | {target} | { {None: '', True: 'yes', False: 'no'}[met] } |",
+            flush=True,
+        )
         if met is False:
             self.misses.append(str(cells[0]))
 
@@ -47,7 +59,14 @@ class Results:
         peers = sorted((spent, peer) for peer, spent in times.items() if peer != "detpost")
         listed = ", ".join(f"{peer} {duration(spent)}" for spent, peer in peers)
         gain = peers[0][0] / ours
-        self.row(name, duration(ours), listed, f"{gain:.2f}x", target=f"{factor}x" if factor else "", met=gain >= factor if factor else None)
+        self.row(
+            name,
+            duration(ours),
+            listed,
+            f"{gain:.2f}x",
+            target=f"{factor}x" if factor else "",
+            met=gain >= factor if factor else None,
+        )
 
     def finish(self):
         print(f"\nMissed: {', '.join(self.misses)}" if self.misses else "\nEvery target was met.")

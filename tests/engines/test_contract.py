@@ -45,7 +45,10 @@ def test_every_build_and_thread_count(build, small_thresholds, name, threads):
 def random_limits(random):
     names = ("top_k_per_class", "top_k_per_image", "max_per_class", "max_per_image")
     settings = {name: int(random.choice([0, 1, 3, 10, 40, 150])) for name in names if random.random() < 0.4}
-    settings |= {"class_agnostic": bool(random.random() < 0.3), "iou_threshold": float(random.choice([0.1, 0.5]))}
+    settings |= {
+        "class_agnostic": bool(random.random() < 0.3),
+        "iou_threshold": float(random.choice([0.1, 0.5])),
+    }
     return settings | ({"score_threshold": 0.25} if random.random() < 0.3 else {})
 
 
@@ -67,7 +70,9 @@ def test_best_suppressors_in_a_batch_of_short_and_long_images(engine, paths):
     expected = np.full(len(boxes), SKIPPED)
     for start, count in zip(offsets, lengths, strict=False):
         for position in start + np.flatnonzero(groups[start : start + count] >= 0):
-            rivals = start + np.flatnonzero((expected[start:position] == KEPT) & (groups[start:position] == groups[position]))
+            rivals = start + np.flatnonzero(
+                (expected[start:position] == KEPT) & (groups[start:position] == groups[position])
+            )
             expected[position] = next(iter(rivals[reference.iou(boxes[position], boxes[rivals]) > 0.125]), KEPT)
     batch = Batch(boxes, groups, 2, offsets, 0.125, NO_LIMIT, np.array([NO_LIMIT]))
     chosen = choice.choose(engine, 2)
@@ -96,6 +101,7 @@ def test_the_engines_agree_on_large_scenes(name):
     labels = np.random.default_rng(4).integers(0, 2, len(boxes))
     for threshold, dtype in ((0, np.float32), (0.01, np.float64), (0.5, np.float32), (0.8, np.float32)):
         on_cpu, on_gpu = (
-            detpost.nms(boxes.astype(dtype), scores, labels, iou_threshold=threshold, engine=engine) for engine in ("cpu", "gpu")
+            detpost.nms(boxes.astype(dtype), scores, labels, iou_threshold=threshold, engine=engine)
+            for engine in ("cpu", "gpu")
         )
         assert np.array_equal(on_cpu, on_gpu), threshold

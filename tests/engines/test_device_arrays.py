@@ -27,8 +27,13 @@ def test_thresholds_and_limits(nms):
     for _ in range(150):
         count, settings = random.choice(LENGTHS), random_limits(random)
         boxes, scores = scenes.lattice(random, count, random.choice([np.float32, np.float64]))
-        scores, labels = scores.astype(random.choice([np.float16, np.float32, np.float64])), random.integers(-1, 4, count)
-        assert nms(boxes, scores, labels, **settings) == reference.limited_nms(boxes, scores, labels, **settings), settings
+        scores, labels = (
+            scores.astype(random.choice([np.float16, np.float32, np.float64])),
+            random.integers(-1, 4, count),
+        )
+        assert nms(boxes, scores, labels, **settings) == reference.limited_nms(boxes, scores, labels, **settings), (
+            settings
+        )
 
 
 @pytest.mark.usefixtures("paths")
@@ -71,6 +76,8 @@ def test_what_device_arrays_cannot_do_is_refused(nms, cupy):
         nms([A], [0.5], box_format="xywh")
     with pytest.raises(detpost.DataError, match=r"\[N, 4\]"):
         nms([A, Z], [0.5])
+    with pytest.raises(detpost.DataError, match="not uint64"):
+        nms([A], [0.5], np.array([2**63], np.uint64))
     with pytest.raises(detpost.DataError, match="some on the host"):
         detpost.nms(cupy.asarray(np.array([A])), np.array([0.5]))
 

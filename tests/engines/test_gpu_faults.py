@@ -26,9 +26,7 @@ CAUSES_AND_REMEDIES = {
 def batch_of(images, group_count, length=120):
     boxes = np.concatenate([scenes.hard("crowd", length, image)[0] for image in range(images)])
     groups = (np.arange(len(boxes)) % group_count).astype(np.int32)
-    return Batch(
-        boxes, groups, group_count, np.arange(images + 1) * length, 0.125, NO_LIMIT, np.array([NO_LIMIT])
-    )
+    return Batch(boxes, groups, group_count, np.arange(images + 1) * length, 0.125, NO_LIMIT, np.array([NO_LIMIT]))
 
 
 def assert_agrees_with_the_cpu(engine, batch):
@@ -68,9 +66,7 @@ def test_auto_says_why_it_stays_on_the_cpu(auto, missing):
 
 
 @pytest.mark.usefixtures("paths")
-@pytest.mark.parametrize(
-    ("images", "group_count"), [(8, 1), (1, 8), (2, 4)], ids=["images", "groups", "both"]
-)
+@pytest.mark.parametrize(("images", "group_count"), [(8, 1), (1, 8), (2, 4)], ids=["images", "groups", "both"])
 def test_a_batch_too_large_for_the_device_is_split(images, group_count):
     batch = batch_of(images, group_count, 960 // images)
     with simulated_gpu() as cupy:
@@ -98,9 +94,7 @@ def test_failures_with_device_arrays_are_engine_errors(options, cause):
             detpost.nms(*arrays)
 
 
-@pytest.mark.parametrize(
-    ("share_done", "name"), [(0, "cpu"), (0.1, "gpu"), (0.7, "gpu"), (0.73, "cpu"), (1, "cpu")]
-)
+@pytest.mark.parametrize(("share_done", "name"), [(0, "cpu"), (0.1, "gpu"), (0.7, "gpu"), (0.73, "cpu"), (1, "cpu")])
 def test_auto_moves_when_the_rest_would_repay_twice_the_start(auto, share_done, name):
     with simulated_gpu() as cupy:
         auto.review(share_done)

@@ -20,9 +20,7 @@ class Memory:
     def empty(self, shape, dtype=float):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         if self.used + size > (math.inf if self.limit is None else self.limit):
-            raise OutOfMemoryError(
-                f"Out of memory allocating {size:,} bytes (allocated so far: {self.used:,} bytes)."
-            )
+            raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes (allocated so far: {self.used:,} bytes).")
         buffer = _Buffer(size, self._random)
         self._count(size)
         weakref.finalize(buffer, self._count, -size)

@@ -25,9 +25,7 @@ class FakeCupy(ModuleType):
     __version__ = "14.0.0+standin"
     ndarray = arrays.ndarray
 
-    def __init__(
-        self, schedule=None, seed=0, memory_limit=None, fail_after=None, missing=None, transform=str
-    ):
+    def __init__(self, schedule=None, seed=0, memory_limit=None, fail_after=None, missing=None, transform=str):
         super().__init__("cupy")
         assert missing in (None, "cupy", "nvrtc", *_RUNTIME_ERRORS)
         self.schedule, self.fail_after, self.missing, self._transform = (

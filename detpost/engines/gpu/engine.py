@@ -50,7 +50,9 @@ class GpuEngine:
         verdicts = np.empty(len(batch.groups), np.int32)
         for positions in (np.flatnonzero(first), np.flatnonzero(~first)):
             half = batch._replace(
-                boxes=batch.boxes[positions], groups=batch.groups[positions], offsets=positions.searchsorted(batch.offsets)
+                boxes=batch.boxes[positions],
+                groups=batch.groups[positions],
+                offsets=positions.searchsorted(batch.offsets),
             )
             found = self._splitting(half, best_suppressor)
             verdicts[positions] = np.where(found >= 0, positions[np.maximum(found, 0)], found)

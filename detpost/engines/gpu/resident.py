@@ -23,7 +23,9 @@ class ResidentRule:
         settings = rule.settings
         refused = [name for name in _HOST_ONLY if getattr(settings, name) not in (None, "none")]
         refused += ["activation"] * (settings.activation != "none") + ["order"] * (settings.order != "score")
-        refused += ["box_format"] * (settings.box_format not in ("xyxy", "yxyx")) + ["engine"] * (settings.engine == "cpu")
+        refused += ["box_format"] * (settings.box_format not in ("xyxy", "yxyx")) + ["engine"] * (
+            settings.engine == "cpu"
+        )
         refused += ["max_per_image"] * (not isinstance(settings.max_per_image, int | None))
         if refused:
             raise UsageError(
@@ -39,13 +41,15 @@ class ResidentRule:
     def apply(self, boxes: DeviceArray, scores: DeviceArray, labels: DeviceArray | None) -> DeviceArray:
         count = scores.size
         for array, shape in ((boxes, (count, 4)), (scores, (count,)), (labels, (count,))):
-            if array is not None and (array.shape != shape or array.dtype.kind not in "fiub" or array.device != boxes.device):
+            if array is not None and (
+                array.shape != shape or array.dtype.kind not in "fiub" or array.device != boxes.device
+            ):
                 raise DataError(
                     f"an array is {array.dtype} {list(array.shape)} on device {array.device.id}, but boxes must be "
                     "[N, 4] and scores and labels [N], all numbers on one device"
                 )
-        if labels is not None and labels.dtype.kind not in "iub":
-            raise DataError(f"labels on the device must be integers, not {labels.dtype}. Convert them")
+        if labels is not None and not np.can_cast(labels.dtype, np.int64):
+            raise DataError(f"labels on the device must be integers that int64 holds, not {labels.dtype}. Convert them")
         cupy = device.cupy()
         try:
             with boxes.device:
@@ -64,14 +68,24 @@ class ResidentRule:
         defines = ("WIDE",) * (boxes.itemsize == 8) + ("WIDE_SCORES",) * (scores.itemsize == 8)
         if count <= MOST_COUNTED:
             order = cupy.empty(count, "int64")
-            launch(kernel("resident", "order_by_counting", *defines), -(-count // _RANKED_BY_WARP) * 32, scores, count, order)
+            launch(
+                kernel("resident", "order_by_counting", *defines),
+                -(-count // _RANKED_BY_WARP) * 32,
+                scores,
+                count,
+                order,
+            )
         else:
             keys = cupy.empty(count, f"u{scores.itemsize}")
             launch(kernel("resident", "score_keys", *defines), count, scores, count, keys)
             order = keys.argsort()
 
         floors, agnostic = self._floors_for(scores), self._settings.class_agnostic
-        ordered, groups, flags = cupy.empty((count, 4), boxes.dtype), cupy.empty(count, "int32"), cupy.empty(count, "int32")
+        ordered, groups, flags = (
+            cupy.empty((count, 4), boxes.dtype),
+            cupy.empty(count, "int32"),
+            cupy.empty(count, "int32"),
+        )
         by_class = labels is not None and min(self._class_top_k, rule.class_limit) < count
         ordered_labels = cupy.empty(count, "int32") if by_class else None
         launch(
@@ -83,7 +97,16 @@ class ResidentRule:
             if limit < count:
                 keys = cupy.empty(count, "int32")
                 launch(kernel("resident", "run_keys", *defines), count, flags, verdicts, key_labels, count, keys)
-                launch(kernel("resident", "cut_runs", *defines), count, keys, keys.argsort(), count, limit, groups, flags)
+                launch(
+                    kernel("resident", "cut_runs", *defines),
+                    count,
+                    keys,
+                    keys.argsort(),
+                    count,
+                    limit,
+                    groups,
+                    flags,
+                )
 
         cut(self._class_top_k, ordered_labels)
         cut(rule.top_k, None)
@@ -91,9 +114,21 @@ class ResidentRule:
         if rule.class_limit < count:
             group_count = int(groups.max()) + 1
             # The kernels count kept boxes by group, which they cannot do across classes or for sparse labels.
-            group_limit, image_limit = (NO_LIMIT, NO_LIMIT) if agnostic or group_count > count else (rule.class_limit, image_limit)
+            group_limit, image_limit = (
+                (NO_LIMIT, NO_LIMIT) if agnostic or group_count > count else (rule.class_limit, image_limit)
+            )
         threshold = self._thresholds[boxes.itemsize]
-        verdicts = decide(Batch(ordered, groups, max(group_count, 1), np.array([0, count]), threshold, group_limit, np.array([image_limit])))
+        verdicts = decide(
+            Batch(
+                ordered,
+                groups,
+                max(group_count, 1),
+                np.array([0, count]),
+                threshold,
+                group_limit,
+                np.array([image_limit]),
+            )
+        )
         cut(rule.class_limit, ordered_labels, verdicts)
 
         kept, summary = cupy.empty(min(count, rule.image_limit), "int64"), cupy.empty(2, "int32")

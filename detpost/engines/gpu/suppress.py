@@ -45,8 +45,23 @@ def _decide_long_image(
     group_counts = device.minus_ones(batch.group_count) if batch.group_limit < count else None
     least_ratio, core_inset, _, _ = reach(batch.threshold)
     half_core = 0.5 - core_inset
-    common = (batch.boxes, batch.groups, verdicts, ticket, index, heads, links, listed, group_counts, bucket_bits, origin)
-    decide_window, file_kept = kernel("suppress", "decide_window", *defines), kernel("suppress", "file_kept", *defines)
+    common = (
+        batch.boxes,
+        batch.groups,
+        verdicts,
+        ticket,
+        index,
+        heads,
+        links,
+        listed,
+        group_counts,
+        bucket_bits,
+        origin,
+    )
+    decide_window, file_kept = (
+        kernel("suppress", "decide_window", *defines),
+        kernel("suppress", "file_kept", *defines),
+    )
     for window, start in enumerate(range(origin, end, WINDOW), 1):
         stop = min(start + WINDOW, end)
         launch(

@@ -1,0 +1,3 @@
+from detpost.cli.main import run
+
+run()

@@ -1,0 +1,99 @@
+"""Options that commands share: those made from the settings, and those for the output."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import click
+
+from detpost.io.formats import FORMATS
+from detpost.settings import ARRAY_ROLES, Shared, declarations, flag
+
+_SECTIONS = (
+    "Preset", "Input", "One level", "Candidates", "Suppression", "Limits", "Priors", "Original images", "Output", "Run",
+)  # fmt: skip
+
+
+class Option(click.Option):
+    def __init__(self, *names: str, section: str, **details: Any) -> None:
+        super().__init__(names, **details)
+        self.section = section
+
+
+class Command(click.Command):
+    """Lists its options in sections."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for section in _SECTIONS:
+            options = [option for option in self.get_params(ctx) if getattr(option, "section", "Run") == section]
+            if records := [record for option in options if (record := option.get_help_record(ctx))]:
+                with formatter.section(section):
+                    formatter.write_dl(records)
+
+
+def command(*parameters: click.Parameter) -> Callable[[Callable[..., None]], click.Command]:
+    return lambda function: click.command(cls=Command, params=list(parameters))(click.pass_obj(function))
+
+
+def from_settings(kind: type[Shared], leave_out: Collection[str] = ()) -> list[Option]:
+    options = []
+    for name, declared in declarations(kind).items():
+        default = getattr(kind, name)
+        if name in leave_out:
+            continue
+        if not declared.metavar:
+            options.append(_switch(name, declared.section, declared.help))
+            if name == "best_class":
+                options.append(
+                    _switch("multi_label", declared.section, "A candidate for each class above the threshold.")
+                )
+            continue
+        text = declared.help + (f" Default: {default}." if default not in (None, ()) else "")
+        options.append(
+            Option(
+                flag(name),
+                section=declared.section,
+                metavar=declared.metavar,
+                help=text,
+                multiple=declared.repeatable,
+            )
+        )
+    return options
+
+
+def _switch(name: str, section: str, text: str) -> Option:
+    return Option(f"{flag(name)}/--no-{flag(name)[2:]}", section=section, default=None, help=text)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The settings that were typed. Their text is parsed where presets and keywords are."""
+    return {name: value for name, value in options.items() if value is not None and value != ()}
+
+
+def for_input() -> list[click.Parameter]:
+    return [
+        click.Argument(["inputs"], nargs=-1, metavar="[INPUT]..."),
+        *(
+            Option(
+                f"--{role}",
+                section="Input",
+                metavar="ARRAY",
+                help=f"The {role}, as FILE.npy or FILE.npz:KEY.",
+            )
+            for role in ARRAY_ROLES
+        ),
+    ]
+
+
+def named_arrays(options: dict[str, Any]) -> dict[str, str]:
+    """Takes the arrays given by flag out of `options`."""
+    return given({role: options.pop(role) for role in ARRAY_ROLES})
+
+
+def for_output() -> list[Option]:
+    return [
+        Option("-o", "--output", section="Output", metavar="FILE", help="Where to write. Default: a short table on a terminal, and CSV in a pipe."),
+        Option("--to", section="Output", type=click.Choice(FORMATS), help="Output format. Default: by the file's extension."),
+        Option("--report", section="Run", metavar="FILE.json", help="Write the engine, settings, times and counts as JSON."),
+        Option("--timings/--no-timings", section="Run", help="Show the report as a table."),
+        Option("-q", "--quiet/--no-quiet", section="Run", help="Show no summary and no progress."),
+    ]  # fmt: skip

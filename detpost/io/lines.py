@@ -1,0 +1,160 @@
+"""Parsing CSV and JSON lines a block at a time. pyarrow does the parsing.
+
+Blocks are cut here rather than by pyarrow's streaming readers, which fix each column's type from the first
+block, wait for a full block from a slow pipe, and cannot be interrupted while they wait.
+"""
+
+import codecs
+import csv
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from detpost.errors import DataError
+from detpost.io import arrow
+
+BLOCK_BYTES = 2**22
+LONGEST_ROW = 2**26
+DEEPEST_NESTING = 32
+_DELIMITERS = ",;\t|"
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+Parser = Callable[[bytes], pa.Table]
+
+
+def blocks(read: Callable[[int], bytes], name: str, quoted: bool) -> Iterator[bytes]:
+    """Whole rows. With `quoted`, a line break between quotes does not end a row."""
+    held, started = b"", False
+    while data := read(max(BLOCK_BYTES, len(held))):
+        held += data
+        if not started and len(held) >= 3:
+            held, started = held.removeprefix(codecs.BOM_UTF8), True
+        end = held.rfind(b"\n") + 1 or held.rfind(b"\r") + 1
+        quotes = held.count(b'"', 0, end) if quoted else 0
+        while quotes % 2:
+            earlier = held.rfind(b"\n", 0, held.rfind(b'"', 0, end)) + 1
+            quotes, end = quotes - held.count(b'"', earlier, end), earlier
+        if end and not held[:end].isspace():
+            yield held[:end]
+        held = held[end:]
+        if len(held) > LONGEST_ROW:
+            raise DataError(f"{name} has a row of over {LONGEST_ROW >> 20} MB, or a quote that is never closed. Fix it")
+    if held.strip():
+        yield held
+
+
+def csv_parser(
+    first: bytes, name: str, columns: Sequence[str] | None, is_key: Callable[[str], bool]
+) -> tuple[Parser, bytes]:
+    """A parser for the file that begins with this block, and the block without its header."""
+    import pyarrow.csv
+
+    found = re.match(rb"(?:[ ,;\t|]*[\r\n])*((?:[^\r\n\"]|\"[^\"]*\")*)", first)
+    assert found is not None
+    line = found[1].decode()
+    unquoted = re.sub(r'"[^"]*"', "", line).strip(" ")
+    delimiter = max(_DELIMITERS, key=unquoted.count) if set(unquoted) & set(_DELIMITERS) else " "
+    if ";" in unquoted and columns is not None:  # then any commas are decimal ones
+        delimiter = ";"
+    if columns is None:
+        header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        if len(header) > 1 and all(re.fullmatch(r"\s*-?[\d.]+(e[-+]?\d+)?\s*", cell) for cell in header):
+            raise DataError(f"{name} starts with numbers, not column names. Give --no-header and --fields")
+        columns = [cell.strip() or f"unnamed_{place}" for place, cell in enumerate(header)]
+        first = first[found.end() :]
+    keys, misfits = list(map(is_key, columns)), list[Any]()
+
+    def on_misfit(row: Any) -> str:
+        if row.text.strip(_DELIMITERS + " "):
+            misfits.append(row)
+        return "error" if misfits else "skip"
+
+    read = pyarrow.csv.ReadOptions(use_threads=False, block_size=2 * LONGEST_ROW + BLOCK_BYTES, column_names=columns)
+    split = pyarrow.csv.ParseOptions(delimiter, newlines_in_values=True, invalid_row_handler=on_misfit)
+    as_text = pyarrow.csv.ConvertOptions(
+        column_types=dict.fromkeys(columns, pa.string()),
+        null_values=[""],
+        strings_can_be_null=True,
+        quoted_strings_can_be_null=False,
+    )
+
+    def parse(block: bytes) -> pa.Table:
+        if not block.isascii():
+            block.decode()  # pyarrow's own complaint would not say what is wrong
+        if delimiter == " " and b'"' not in block:
+            block = re.sub(rb"(?m)^ +| +(?=[ \r]|$)", b"", block)
+        try:
+            table = pyarrow.csv.read_csv(pa.BufferReader(block or b"\n"), read, split, as_text)
+        except pa.ArrowInvalid:
+            if not misfits:
+                raise
+            raise DataError(
+                f"{name}: the row {misfits[0].text[:80]!r} has {misfits[0].actual_columns} values, but there are "
+                f"{len(columns)} column names ({', '.join(columns)[:80]}). The names must be on the first line, "
+                "with no title above them, and decimals need a point, not a comma"
+            ) from None
+        if all(column.null_count for column in table.columns):  # spreadsheets leave rows of empty cells
+            filled = np.logical_or.reduce([arrow.numbers(column.is_valid()) for column in table.columns])
+            table = arrow.take(table, np.flatnonzero(filled))
+        return pa.Table.from_arrays(list(map(_narrowest, map(arrow.whole, table.columns), keys)), list(columns))
+
+    return parse, first
+
+
+def _narrowest(texts: pa.Array, is_key: bool) -> pa.Array:
+    """Numbers, unless that would lose something: `007`, a 20-digit id or the key `1.10` stay text."""
+    if texts.null_count == len(texts):
+        return pa.nulls(len(texts))
+    trimmed = pc.ascii_trim_whitespace(texts)
+    for kind in (pa.int64(),) if is_key else (pa.int64(), pa.float64()):
+        try:
+            trimmed[:64].cast(kind)  # a cast that fails is slow, so fail on a few
+            numbers = trimmed.cast(kind)
+        except pa.ArrowInvalid:
+            continue
+        if kind == pa.int64():
+            exact = numbers.cast(pa.string()).equals(trimmed)
+        else:
+            exact = not pc.any(pc.match_substring_regex(trimmed, r"^[-+]?(0\d|\d{17,}$)")).as_py()
+        if exact:
+            return numbers
+    return texts
+
+
+def json_parser(name: str) -> Parser:
+    import pyarrow.json
+
+    read = pyarrow.json.ReadOptions(use_threads=False, block_size=2 * LONGEST_ROW + BLOCK_BYTES)
+
+    def parse(block: bytes) -> pa.Table:
+        if not block.isascii():
+            block.decode()
+        if not block.lstrip().startswith(b"{"):
+            raise DataError(f"{name} must hold one JSON object a line. For a JSON list, give --from coco")
+        # pyarrow's parser recurses without a limit. Brackets in strings are only ruled out if it matters.
+        if _depth(block) > DEEPEST_NESTING and _depth(re.sub(rb'"(?:[^"\\]|\\.)*+"', b"", block)) > DEEPEST_NESTING:
+            raise DataError(f"{name} nests more than {DEEPEST_NESTING} levels deep, or has unclosed brackets. Fix it")
+        table = pyarrow.json.read_json(pa.BufferReader(block), read)
+        schema = pa.schema([field.with_type(_dates_as_text(field.type)) for field in table.schema])
+        if schema != table.schema:  # pyarrow turns text that looks like a date into a timestamp
+            table = pyarrow.json.read_json(pa.BufferReader(block), read, pyarrow.json.ParseOptions(schema))
+        return table
+
+    return parse
+
+
+def _depth(block: bytes) -> int:
+    brackets = np.frombuffer(block.translate(None, _NOT_BRACKETS), np.uint8)
+    return int(np.where(brackets & 2, 1, -1).cumsum().max(initial=0))  # bit 1 is set in [ and {, not in ] and }
+
+
+def _dates_as_text(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_dates_as_text(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_dates_as_text(kind.value_type))
+    return pa.string() if pa.types.is_timestamp(kind) else kind
