@@ -11,7 +11,20 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 # In dependency order. They become one C file, so that calls between them inline.
-KERNELS = ["arrays", "activation", "order", "select", "decode", "kept", "walk", "strips", "settle", "tile"]
+KERNELS = [
+    "arrays",
+    "activation",
+    "order",
+    "select",
+    "decode",
+    "overlap",
+    "kept",
+    "sweep",
+    "walk",
+    "strips",
+    "settle",
+    "tile",
+]
 SIBLING_IMPORT = re.compile(r"^from detpost\.kernels\.\w+ import (\([^)]*\)|.*)", re.MULTILINE)
 
 if sys.platform == "win32":

@@ -58,6 +58,7 @@ def small_thresholds(monkeypatch):
     """Sends small inputs down the paths that are meant for huge ones."""
     monkeypatch.setattr(suppress, "WINDOW", 48)
     monkeypatch.setattr(resident, "MOST_COUNTED", 70)
+    monkeypatch.setattr("detpost.engines.cpu.LONGEST_SWEEP", 60)
     monkeypatch.setattr("detpost.engines.cpu.HUGE_IMAGE", 100)
     monkeypatch.setattr("detpost.engines.cpu.STRIP_SIZE", 450)
 

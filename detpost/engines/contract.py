@@ -1,6 +1,7 @@
 """What every engine takes and gives."""
 
 import functools
+import math
 from typing import NamedTuple, Protocol
 
 from detpost.boxes import Array
@@ -47,7 +48,8 @@ class Reach(NamedTuple):
 
     least_ratio: float  # of widths, of heights and of areas
     core_inset: float  # for treating both boxes alike
-    kept_inset: float  # for the kept box and the candidate, which is cut to its centre where that pays
+    center_inset: float  # for a kept box, when the candidate is cut to its centre
+    kept_inset: float  # the cheaper of those two ways for a grid
     query_inset: float
 
 
@@ -55,6 +57,6 @@ class Reach(NamedTuple):
 def reach(threshold: float) -> Reach:
     sure = max(0.0, threshold * (1 - 1e-5) - 1e-9)  # allows for the rounding in a computed IoU
     core_inset = sure / (1 + sure)
-    if sure < 0.29:
-        return Reach(sure, core_inset, core_inset, core_inset)
-    return Reach(sure, core_inset, 0.5 - (1 - sure) / (2 * sure), 0.5)
+    center_inset = 0.5 - (1 - sure) / (2 * sure) if sure else -math.inf
+    for_grid = (core_inset, core_inset) if sure < 0.29 else (center_inset, 0.5)
+    return Reach(sure, core_inset, center_inset, *for_grid)

@@ -7,8 +7,10 @@ from detpost.boxes import Array
 from detpost.engines.contract import NO_LIMIT, UNDECIDED, Batch, reach
 from detpost.threads import parallel
 
-HUGE_IMAGE = 60_000  # candidates from which strips pay, through threads and through the cache
-STRIP_SIZE = 25_000
+HUGE_IMAGE = 50_000  # candidates from which strips pay, through threads and through the cache
+STRIP_SIZE = 20_000
+# Boxes in reach of a typical kept box up to which sweeping them beats the index. It grows with the width of a vector.
+LONGEST_SWEEP = {"avx512": 800, "avx2": 500, "baseline": 200}[kernels.BUILD]
 _UNLIMITED = np.array([NO_LIMIT])
 
 
@@ -40,16 +42,16 @@ class CpuEngine:
         Gives None where too much hangs on boxes that lie in two strips.
         """
         count = len(image.groups)
-        strip_count = max(count // STRIP_SIZE, min(self.threads, 3 * count // STRIP_SIZE), 2)
+        strip_count, threads = count // STRIP_SIZE + 2, min(self.threads, count // HUGE_IMAGE)
         cuts = _cuts(image, strip_count)
-        shares = np.linspace(0, count, self.threads + 1).astype(int).tolist()
-        places = np.zeros((self.threads, strip_count + 16), np.int64)[:, :strip_count]  # a cache line apart
+        shares = np.linspace(0, count, threads + 1).astype(int).tolist()
+        places = np.zeros((threads, strip_count + 16), np.int64)[:, :strip_count]  # a cache line apart
 
         def deal(out: tuple[Array, Array, Array, Array] | None) -> None:
             def deal_share(i: int) -> None:
                 kernels.active.deal(image.boxes, image.groups, shares[i], shares[i + 1], cuts, places[i], out)
 
-            parallel(deal_share, list(range(self.threads)), self.threads)
+            parallel(deal_share, list(range(threads)), threads)
 
         deal(None)
         total = int(places.sum())
@@ -64,12 +66,12 @@ class CpuEngine:
 
         def walk_strip(strip: slice) -> bool:
             part = _part(image, boxes[strip], groups[strip])
-            found = _try_walk(part, False, shared[strip], STRIP_SIZE // 3)
+            found = _try_walk(part, False, shared[strip], STRIP_SIZE // 2)
             if found is not None:
                 kernels.active.gather_verdicts(found, positions[strip], verdicts)
             return found is not None
 
-        if not all(parallel(walk_strip, list(map(slice, edges[:-1], edges[1:])), self.threads)):
+        if not all(parallel(walk_strip, list(map(slice, edges[:-1], edges[1:])), threads)):
             return None
         rest = np.flatnonzero(verdicts == UNDECIDED)
         last = _walk(_part(image, image.boxes.take(rest, axis=0), image.groups[rest]))
@@ -102,7 +104,7 @@ def _try_walk(batch: Batch, best_suppressor: bool, shared: Array | None, most_un
     boxes, groups, group_count, offsets, threshold, group_limit, image_limits = batch
     return kernels.active.walk(
         boxes, groups, group_count, offsets, threshold, reach(threshold), group_limit, image_limits,
-        best_suppressor, shared, most_undecided,
+        LONGEST_SWEEP, best_suppressor, shared, most_undecided,
     )  # fmt: skip
 
 

@@ -59,6 +59,7 @@ def walk(
     reach: Reach,
     group_limit: int,
     image_limits: Array,
+    longest_sweep: int,
     best_suppressor: bool,
     shared: Array | None,
     most_undecided: int,

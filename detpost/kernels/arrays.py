@@ -109,6 +109,15 @@ def convert(
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
+def is_stored_as(view: cython.pointer[View], example: cython.pointer[real]) -> cython.bint:
+    kind: cython.int = cnp.NPY_FLOAT if cython.sizeof(example[0]) == 4 else cnp.NPY_DOUBLE
+    return view.kind == kind
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
 def read_run(
     view: cython.pointer[View],
     at: cython.p_char,
@@ -117,8 +126,7 @@ def read_run(
     spare: cython.pointer[real],
 ) -> cython.pointer[real]:
     """`count` values side by side: in place when they are stored so, and otherwise in `spare`."""
-    own_kind: cython.int = cnp.NPY_FLOAT if cython.sizeof(spare[0]) == 4 else cnp.NPY_DOUBLE
-    if view.kind == own_kind and step == cython.sizeof(spare[0]):
+    if is_stored_as(view, spare) and step == cython.sizeof(spare[0]):
         return cython.cast("real *", at)
     # A constant step lets the compiler vectorise the conversion.
     if step == 2:
@@ -128,6 +136,15 @@ def read_run(
     else:
         convert(view, at, step, count, spare)
     return spare
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def cache_aligned(memory: cython.p_void) -> cython.p_char:
+    """The first start of a cache line, at most 63 bytes on."""
+    return cython.cast(cython.p_char, memory) + (-cython.cast(cython.size_t, memory) & 63)
 
 
 @cython.cfunc

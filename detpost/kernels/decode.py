@@ -2,6 +2,7 @@
 
 import cython
 from cython.cimports import numpy as cnp
+from cython.cimports.libc.math import INFINITY
 from cython.cimports.libc.stdint import int32_t, int64_t, uint8_t
 from cython.cimports.libc.string import memset
 
@@ -14,6 +15,7 @@ from detpost.kernels.arrays import (
     element,
     int32s,
     int64s,
+    is_stored_as,
     new_matrix,
     new_vector,
     real,
@@ -77,6 +79,36 @@ def to_corners(decoding: cython.pointer[Decoding], box: cython.pointer[real], ro
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
+def gather_boxes(
+    columns: cython.pointer[View],
+    slab: int64_t,
+    count: int64_t,
+    rows: cython.pointer[int64_t],
+    labels: cython.pointer[int32_t],
+    boxes: cython.pointer[real],
+) -> cython.void:
+    i: int64_t
+    side: cython.int
+    starts: cython.p_char[4]
+    alike: cython.bint = True
+    for side in range(4):
+        starts[side] = element(columns + side, slab, 0, 0)
+        alike &= is_stored_as(columns + side, boxes) and columns[side].row_step == columns[0].row_step
+    if alike and columns[0].class_step == 0:  # so short a loop keeps many cache misses in flight
+        step: int64_t = columns[0].row_step
+        for i in range(count):
+            at: int64_t = rows[i] * step
+            for side in range(4):
+                boxes[4 * i + side] = cython.cast("real *", starts[side] + at)[0]
+        return
+    for i in range(count):
+        for side in range(4):
+            convert(columns + side, element(columns + side, slab, rows[i], labels[i]), 0, 1, boxes + 4 * i + side)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def decode_image(
     decoding: cython.pointer[Decoding],
     slab: int64_t,
@@ -89,20 +121,25 @@ def decode_image(
 ) -> cython.void:
     i: int64_t
     side: cython.int
-    # Gathering is a loop of its own so that many cache misses are in flight at once.
-    columns = cython.declare(View[4])
-    for side in range(4):
-        columns[side] = decoding.columns[side]
+    gather_boxes(decoding.columns, slab, count, rows, labels, boxes)
+    if decoding.encoding != CORNERS:
+        for i in range(count):
+            to_corners(decoding, boxes + 4 * i, rows[i])
+    # Nearly always nothing is wrong, which a loop with no branches can tell.
+    infinity: real = INFINITY
+    doubts: int32_t = decoding.bounds != cython.NULL
+    label_mask: int32_t = 0 if decoding.agnostic else -1
     for i in range(count):
-        for side in range(4):
-            column: cython.pointer[View] = cython.address(columns[side])
-            convert(column, element(column, slab, rows[i], labels[i]), 0, 1, boxes + 4 * i + side)
+        width: real = boxes[4 * i + 2] - boxes[4 * i]
+        height: real = boxes[4 * i + 3] - boxes[4 * i + 1]
+        doubts |= ((width >= 0) & (height >= 0) & (width + height < infinity)) ^ 1 | flags[i]
+        groups[i] = labels[i] & label_mask
+    if not doubts:
+        return
     for i in range(count):
         box: cython.pointer[real] = boxes + 4 * i
         flag: uint8_t = flags[i]
         if flag != PAST_TOP_K:
-            if decoding.encoding != CORNERS:
-                to_corners(decoding, box, rows[i])
             if (box[0] - box[0]) + (box[1] - box[1]) + (box[2] - box[2]) + (box[3] - box[3]) != 0:
                 flag = NOT_FINITE
             elif box[2] < box[0] or box[3] < box[1]:
@@ -114,7 +151,7 @@ def decode_image(
                 for side in range(4):
                     box[side] = min(max(box[side], decoding.bounds[side & 1]), decoding.bounds[2 + (side & 1)])
         flags[i] = flag
-        groups[i] = -1 if flag > FLIPPED_ALLOWED else 0 if decoding.agnostic else labels[i]
+        groups[i] = -1 if flag > FLIPPED_ALLOWED else groups[i]
 
 
 def decode(

@@ -1,25 +1,26 @@
-"""The kept boxes of one image, held so that a candidate meets only those that could suppress it.
+"""For crowds and awkward sizes: the kept boxes of one image, held so that a candidate meets only those that could suppress it.
 
 Boxes lie in blocks, coordinate by coordinate, so one vector operation tests a whole block. Blocks hang in
-chains from hash buckets. At first a box's bucket depends on its group alone; once a chain grows long, also on
-its size level and on grid cells near its centre (see `detpost.engines.contract.Reach`). Every box met gets
-the exact test, so a hash collision costs time and never changes a result.
+chains from hash buckets, chosen by a box's group, its size level and the grid cells near its centre (see
+`detpost.engines.contract.Reach`). Every box met gets the exact test, so a hash collision costs time and never
+changes a result.
 """
 
 import cython
-from cython.cimports.libc.math import INFINITY
+from cython.cimports.libc.math import INFINITY, exp2, log2
 from cython.cimports.libc.stdint import int32_t, int64_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc, realloc
 from cython.cimports.libc.string import memcpy, memset
 
-from detpost.kernels.arrays import real
+from detpost.kernels.arrays import cache_aligned, real
+from detpost.kernels.order import bit_length
+from detpost.kernels.overlap import has_area, iou, is_tiny
 
 LANES = cython.declare(cython.const[cython.int], 16)
-FLAT_BUCKETS = cython.declare(cython.const[cython.int], 128)
 RUNGS = cython.declare(cython.const[cython.int], 16)  # sizes an axis, each four times the last
 NO_SUPPRESSOR = cython.declare(cython.const[int32_t], 0x7FFFFFFF)
 
-Link = cython.struct(next=int32_t, filled=int32_t, depth=int32_t)
+Link = cython.struct(next=int32_t, filled=int32_t)
 
 # The boxes whose width is on one rung and whose height is on another. Pairs are (x, y).
 Level = cython.struct(
@@ -46,9 +47,8 @@ Kept = cython.struct(
     out_of_memory=cython.bint,
     heads=cython.pointer[int32_t],
     bucket_shift=cython.int,
-    gridded=cython.bint,
     lowest_rung=cython.double[2],
-    levels=Level[256],  # those in use, coarsest first
+    levels=Level[256],  # those in use
     level_count=cython.int,
 )
 
@@ -69,28 +69,19 @@ def block_at(kept: cython.pointer[Kept], block: int64_t, box: cython.pointer[rea
 def lowest_tag_in_block(
     kept: cython.pointer[Kept], block: int64_t, box: cython.pointer[real], group: int32_t
 ) -> int32_t:
-    """The IoU test. Its steps and their order are the rule's, and an empty lane overlaps nothing."""
+    """An empty lane holds zeros, which overlap nothing."""
     sides: cython.pointer[real] = block_at(kept, block, box)
     numbers: cython.pointer[int32_t] = cython.cast(cython.pointer[int32_t], sides + 4 * LANES)
     x1: real = box[0]
     y1: real = box[1]
     x2: real = box[2]
     y2: real = box[3]
-    area: real = (x2 - x1) * (y2 - y1)
     threshold: real = kept.threshold
-    zero: real = 0
     lowest: int32_t = NO_SUPPRESSOR
     i: cython.int
     for i in range(kept.lanes):
-        left: real = sides[i]
-        top: real = sides[LANES + i]
-        right: real = sides[2 * LANES + i]
-        bottom: real = sides[3 * LANES + i]
-        width: real = min(right, x2) - max(left, x1)
-        height: real = min(bottom, y2) - max(top, y1)
-        shared: real = max(width, zero) * max(height, zero)
-        iou: real = shared / (((right - left) * (bottom - top) + area) - shared)
-        misses: int32_t = ((iou > threshold) & (numbers[i] == group)) - 1
+        overlap: real = iou(sides[i], sides[LANES + i], sides[2 * LANES + i], sides[3 * LANES + i], x1, y1, x2, y2)
+        misses: int32_t = ((overlap > threshold) & (numbers[i] == group)) - 1
         lowest = min(lowest, numbers[LANES + i] | (misses & NO_SUPPRESSOR))
     return lowest
 
@@ -98,10 +89,30 @@ def lowest_tag_in_block(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def clear(kept: cython.pointer[Kept], bucket_bits: cython.int, gridded: cython.bint) -> cython.void:
+def bucket_bits_for(count: int64_t) -> cython.int:
+    return bit_length(count // 8 + 1)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def clear(kept: cython.pointer[Kept], boxes: cython.pointer[real], count: int64_t) -> cython.void:
+    """Readies it for these candidates, with their typical size in the middle of the middle rung."""
+    bucket_bits: cython.int = bucket_bits_for(count)
     memset(kept.heads, 0xFF, cython.sizeof(int32_t) << bucket_bits)
-    kept.bucket_shift, kept.gridded = 64 - bucket_bits, gridded
+    kept.bucket_shift = 64 - bucket_bits
     kept.block_count = kept.level_count = 0
+    axis: cython.int
+    for axis in range(2):
+        log_sum: cython.double = 0
+        sampled: cython.int = 0
+        i: int64_t = 0
+        while i < count:
+            usable: cython.bint = has_area(boxes + 4 * i)
+            log_sum += log2(boxes[4 * i + 2 + axis] - boxes[4 * i + axis]) if usable else 0
+            sampled += usable
+            i += count // 32 + 1 if usable else 1
+        kept.lowest_rung[axis] = max(exp2(log_sum / max(sampled, 1) - RUNGS - 1), 1e-300)
 
 
 @cython.cfunc
@@ -117,7 +128,7 @@ def grow(kept: cython.pointer[Kept], block_size: int64_t) -> cython.bint:
         free(memory)
         kept.out_of_memory = True
         return False
-    blocks: cython.p_char = memory + (-cython.cast(cython.size_t, memory) & 63)
+    blocks: cython.p_char = cache_aligned(memory)
     if kept.block_count:
         memcpy(blocks, kept.blocks, kept.block_count * block_size)
     free(kept.memory)
@@ -130,14 +141,13 @@ def grow(kept: cython.pointer[Kept], block_size: int64_t) -> cython.bint:
 @cython.exceptval(check=False)
 def push(
     kept: cython.pointer[Kept], bucket: uint64_t, box: cython.pointer[real], group: int32_t, tag: int32_t
-) -> int32_t:
-    """Adds the box to a bucket's chain, and gives the chain's length in blocks."""
+) -> cython.void:
     block: int32_t = kept.heads[bucket]
     if block < 0 or kept.links[block].filled == LANES:
         block_size: int64_t = LANES * (4 * cython.sizeof(box[0]) + 8)
         if kept.block_count == kept.block_room and not grow(kept, block_size):
-            return 0
-        kept.links[kept.block_count] = Link(block, 0, 1 if block < 0 else kept.links[block].depth + 1)
+            return
+        kept.links[kept.block_count] = Link(block, 0)
         block = kept.heads[bucket] = kept.block_count
         kept.block_count += 1
         memset(block_at(kept, block, box), 0, block_size)
@@ -149,7 +159,6 @@ def push(
     for side in range(4):
         sides[side * LANES + lane] = box[side]
     numbers[lane], numbers[LANES + lane] = group, tag
-    return kept.links[block].depth
 
 
 @cython.cfunc
@@ -186,10 +195,11 @@ def level_for(kept: cython.pointer[Kept], size: cython.p_double) -> cython.point
     for place in range(kept.level_count):
         if kept.levels[place].number == number:
             return kept.levels + place
-    # Coarse levels come first: they take few probes, and a hit there spares the many of a fine level.
+    # Where a query covers an area, coarse levels come first: a hit there spares the many probes of a fine
+    # level. Where it is a point, the earliest level is likely the fullest, and so the best first try.
     place = kept.level_count
     kept.level_count += 1
-    while place > 0 and kept.levels[place - 1].coarseness < rungs[0] + rungs[1]:
+    while place > 0 and kept.query_inset < 0.5 and kept.levels[place - 1].coarseness < rungs[0] + rungs[1]:
         kept.levels[place] = kept.levels[place - 1]
         place -= 1
     level: cython.pointer[Level] = kept.levels + place
@@ -207,10 +217,8 @@ def level_for(kept: cython.pointer[Kept], size: cython.p_double) -> cython.point
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def add(kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, tag: int32_t) -> int32_t:
-    """Files a box that has an area. While there is no grid, gives the length of its chain."""
-    if not kept.gridded:
-        return push(kept, group % FLAT_BUCKETS, box, group, tag)
+def add(kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, tag: int32_t) -> cython.void:
+    """Files a box that has an area."""
     size = cython.declare(cython.double[2], [box[2] - box[0], box[3] - box[1]])
     level: cython.pointer[Level] = level_for(kept, size)
     level.least_area = min(level.least_area, size[0] * size[1])
@@ -228,7 +236,6 @@ def add(kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, t
     for y in range(first[1], last[1] + 1):
         for x in range(first[0], last[0] + 1):
             push(kept, bucket_of(kept, group, level.number, x, y), box, group, tag)
-    return 0
 
 
 @cython.cfunc
@@ -265,19 +272,8 @@ def search_everything(
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def is_tiny(box: cython.pointer[real]) -> cython.bint:
-    """Near underflow the computed IoU can far exceed the true one, so `Reach` does not hold."""
-    return (box[2] - box[0]) * (box[3] - box[1]) < (1e-28 if cython.sizeof(box[0]) == 4 else 1e-290)
-
-
-@cython.cfunc
-@cython.inline
-@cython.nogil
-@cython.exceptval(check=False)
 def find_suppressor(kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, enough: int32_t) -> int32_t:
     """The lowest tag among the box's suppressors, or the first one found that is below `enough`."""
-    if not kept.gridded:
-        return search_chain(kept, group % FLAT_BUCKETS, box, group, enough)
     if is_tiny(box):
         return search_everything(kept, box, group, enough)
     width: cython.double = box[2] - box[0]

@@ -6,7 +6,7 @@ from cython.cimports.libc.stdint import int32_t, int64_t, uint8_t
 from cython.cimports.libc.string import memcpy
 
 from detpost.kernels.arrays import data_of, int32s, int64s, is_double, real, uint8s
-from detpost.kernels.kept import is_tiny
+from detpost.kernels.overlap import is_tiny
 from detpost.kernels.walk import UNDECIDED
 
 Dealing = cython.struct(

@@ -43,7 +43,7 @@ def _decide_long_image(
     ticket, index, heads = map(device.minus_ones, (1, _INDEX_WORDS, 1 << bucket_bits))
     links, listed = device.cupy().empty(count, "int32"), device.cupy().empty(count, "int32")
     group_counts = device.minus_ones(batch.group_count) if batch.group_limit < count else None
-    least_ratio, core_inset, _, _ = reach(batch.threshold)
+    least_ratio, core_inset, *_ = reach(batch.threshold)
     half_core = 0.5 - core_inset
     common = (
         batch.boxes,
