@@ -6,6 +6,7 @@ import pytest
 from detpost import api, kernels
 from detpost.engines.gpu import device, resident, suppress
 from detpost.errors import EngineError
+from tests.running import Cli
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -67,3 +68,10 @@ def small_thresholds(monkeypatch):
 def paths(request):
     if request.param != "usual":
         request.getfixturevalue("small_thresholds")
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs the command in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return Cli()
