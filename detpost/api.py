@@ -45,7 +45,7 @@ class _Plan:
 
     def __init__(self, given: dict[str, Any]) -> None:
         self.settings = settings = pipeline.settings_from(given)
-        for name in ("emit", "fields", "column", "group_by", "category_ids"):
+        for name in ("emit", "fields", "column", "group_by", "grouped", "files", "header", "category_ids"):
             if name in settings.typed:
                 raise UsageError(
                     f"detpost.nms takes separate arrays and gives row numbers, so {flag(name)} does not apply"
@@ -108,10 +108,8 @@ def nms(boxes: Any, scores: Any, labels: Any = None, **settings: Any) -> Any:
     if labels is not None:
         labels = _on_host(labels, "labels")
     shape = scores.shape
-    if not (
-        plan.is_direct and len(shape) == 1 and boxes.shape == (shape[0], 4) and (labels is None or labels.shape == shape)
-        and boxes.dtype.kind in "fiu" and scores.dtype.kind in "fiu"
-    ):  # fmt: skip
+    fits = len(shape) == 1 and boxes.shape == (shape[0], 4) and (labels is None or labels.shape == shape)
+    if not (plan.is_direct and fits and boxes.dtype.kind in "fiu" and scores.dtype.kind in "fiu"):
         return _through_source(plan, boxes, scores, labels)
     sides, (x1, y1, x2, y2) = for_kernels(boxes).T, plan.order
     codes = None if labels is None else label_codes.encode(labels, "labels")

@@ -1,19 +1,18 @@
 """Running one input on every available engine."""
 
+import contextlib
 import dataclasses
 import hashlib
 from collections import deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
-
-import numpy as np
 
 from detpost import kernels, pipeline, workloads
 from detpost.engines import choice
 from detpost.engines.contract import Engine
 from detpost.engines.cpu import CpuEngine
-from detpost.errors import EngineError
+from detpost.errors import EngineError, UsageError
 from detpost.io import arrow
 from detpost.report import Report
 from detpost.settings import Settings
@@ -24,7 +23,7 @@ from detpost.sources.files import DumpFile
 from detpost.threads import available_cores
 
 
-def compare_engines(inputs: list[str], named: dict[str, str], settings: Settings, repeat: int) -> dict[str, Any]:
+def compare_engines(inputs: opening.Inputs, settings: Settings, repeat: int) -> dict[str, Any]:
     threads = settings.threads or available_cores()
     settings = dataclasses.replace(settings, emit="detections")
     engines: list[Engine] = [CpuEngine(threads)]
@@ -35,42 +34,47 @@ def compare_engines(inputs: list[str], named: dict[str, str], settings: Settings
     except EngineError as error:
         about["gpu"] = f"not available: {error}"
 
-    def own_input() -> Source:
-        return opening.open_source(inputs, named, settings, threads)[0]
+    named = [*inputs.paths, *inputs.named.values()]
+    if "-" in named:
+        raise UsageError("bench reads its input several times, which a pipe does not allow. Save it as a file")
 
-    jobs: dict[str, Callable[[], Source]] = {" ".join([*inputs, *named.values()]): own_input}
-    if not inputs and not named:
-        dumps = {name: layout.separate(arrays, name, settings) for name, arrays in workloads.built_in().items()}
-        jobs = {
-            name: partial(ArraySource, [DumpFile(name, partial(dumps.__getitem__, name))], settings, threads)
-            for name in dumps
-        }
+    @contextlib.contextmanager
+    def opened(name: str) -> Iterator[Source]:
+        if named:
+            with opening.opened(inputs, settings, threads) as (source, _):
+                yield source
+        else:
+            yield ArraySource(
+                [DumpFile(name, lambda: layout.separate(built_in[name], name, settings))], settings, threads
+            )
+
+    built_in = {} if named else workloads.built_in()
     runs = []
-    for name, open_source in jobs.items():
+    for name in built_in or [" ".join(named)]:
         kept = []
         for engine in engines:
             # The checked run also warms the caches and compiles the kernels, so it is not timed.
-            kept.append(_fingerprint(open_source(), engine, threads))
-            timed = [_timed(open_source(), engine, threads) for _ in range(repeat)]
+            kept.append(_fingerprint(opened(name), engine, threads))
+            timed = [_timed(opened(name), engine, threads) for _ in range(repeat)]
             best = min(timed, key=lambda run: run["seconds"]["total"])
             same = kept[-1] == kept[0] if len(kept) > 1 else None
             runs.append({"workload": name, "engine": engine.name, **best, "same_rows": same})
     return {"engines": about, "runs": runs}
 
 
-def _timed(source: Source, engine: Engine, threads: int) -> dict[str, Any]:
+def _timed(opened: AbstractContextManager[Source], engine: Engine, threads: int) -> dict[str, Any]:
     report = Report()
     engine.seconds = dict.fromkeys(engine.seconds, 0.0)
-    with pipeline.running(source, engine, threads, report) as pieces:
+    with opened as source, pipeline.running(source, engine, threads, report) as pieces:
         deque(pieces, maxlen=0)
     # A GPU's `suppress` includes the time that threads wait for their turn on it.
     seconds = report.all_seconds(engine) | {"engine": sum(engine.seconds.values()) or report.seconds["suppress"]}
     return {"candidates": report.counts["candidates"], "kept": report.counts["kept"], "seconds": seconds}
 
 
-def _fingerprint(source: Source, engine: Engine, threads: int) -> bytes:
+def _fingerprint(opened: AbstractContextManager[Source], engine: Engine, threads: int) -> bytes:
     digest = hashlib.sha256()
-    with pipeline.running(source, engine, threads, Report()) as pieces:
+    with opened as source, pipeline.running(source, engine, threads, Report()) as pieces:
         for piece in pieces:
             for batch in arrow.to_table(piece).to_batches():
                 digest.update(batch.serialize())

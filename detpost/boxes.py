@@ -43,6 +43,7 @@ FORMATS = {
     "xywh": (Encoding.CORNER_SIZE, _X_FIRST),
     "cxcywh": (Encoding.CENTER_SIZE, _X_FIRST),
     "cycxhw": (Encoding.CENTER_SIZE, _Y_FIRST),
+    "xxyy": (Encoding.CORNERS, (0, 2, 1, 3)),
 }
 
 _KERNEL_TYPES = frozenset(map(np.dtype, ("float16", "float32", "float64", "int8", "uint8")))

@@ -22,7 +22,8 @@ class CocoResults:
         self._settings = settings
         if from_arrays and (settings.images is None or settings.category_ids is None):
             raise UsageError(
-                "COCO results from arrays need --images, and --category-ids: coco91 for a model with COCO's 80 classes, "
+                "COCO results from arrays need --images, "
+                "and --category-ids: coco91 for a model with COCO's 80 classes, "
                 "same if labels are the ids, or a file with an id a line. With wrong ids they would score zero"
             )
         self._categories = _categories(settings.category_ids or "same")
@@ -63,7 +64,7 @@ class CocoResults:
 def _image_ids(ids: Array) -> Array:
     """COCO names a photo after its id, as in 000000000139.jpg."""
     paths = [PureWindowsPath(name) for name in ids.tolist()] if ids.dtype == object else []
-    if paths and all(path.suffix and path.stem.isdecimal() and len(path.stem) < 19 for path in paths):
+    if paths and all(path.stem.isdecimal() and len(path.stem) < 19 for path in paths):
         return np.array([int(path.stem) for path in paths], np.int64)
     return ids
 

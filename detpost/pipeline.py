@@ -81,8 +81,8 @@ def running(
     report.lap("start")
     report.seconds.update(dict.fromkeys(("read", "select", "decode", "suppress", "gather", "write"), 0.0))
     ahead = threads + (48 if source.results_are_small else 2)
-    brief = contextlib.nullcontext(map(run, tasks())) if source.is_brief else None
-    with brief or ordered_map(run, tasks(), threads, ahead) as results:
+    inline = contextlib.nullcontext(map(run, tasks())) if source.runs_inline else None
+    with inline or ordered_map(run, tasks(), threads, ahead) as results:
         report.lap(None)
         yield pieces(results)
     report.lap("write")

@@ -9,7 +9,7 @@ from detpost.errors import UsageError
 from detpost.values import optional, several
 
 ARRAY_ROLES = ("boxes", "scores", "labels", "keypoints")
-BOX_FORMATS = ("xyxy", "yxyx", "xywh", "cxcywh", "cycxhw")
+BOX_FORMATS = ("xyxy", "yxyx", "xywh", "cxcywh", "cycxhw", "xxyy")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -75,6 +75,12 @@ class Settings(Shared):
         "Which column holds a role, such as score=conf, or label=none.", repeatable=True)
     group_by: tuple[str, ...] | None = setting(
         "Input", None, optional(several(values.text)), "COL,...|none", "The columns that identify an image.")
+    grouped: bool = switch(
+        "Input", "Each image's rows are together, so results can flow out at once. An image that returns is an error.")
+    files: str | None = choice(
+        "Input", None, ("together", "apart"), "Whether the same image id in two files means the same image.")
+    header: bool = setting(
+        "Input", True, values.switch, "", "A text file starts with column names. Without them, give --fields.")
     valid_count: Any = setting("Input", None, optional(values.array), "ARRAY", "Rows in use, for each image.")
     dequantize: dict[str, tuple[float, float]] | None = setting(
         "Input", None, optional(values.quantization), "[NAME=]SCALE,ZERO_POINT",

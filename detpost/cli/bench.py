@@ -12,10 +12,17 @@ from detpost.settings import Settings
 @options.command(
     *options.for_input(),
     *options.from_settings(Settings, leave_out=("engine", "emit", "category_ids")),
-    options.Option("--repeat", section="Run", type=click.IntRange(1), default=3, metavar="N", help="Timed runs; the fastest counts. Default: 3."),
+    options.Option(
+        "--repeat",
+        section="Run",
+        type=click.IntRange(1),
+        default=3,
+        metavar="N",
+        help="Timed runs; the fastest counts. Default: 3.",
+    ),
     options.Option("--json/--no-json", "as_json", section="Output", help="Print JSON, not a table."),
-)  # fmt: skip
-def command(started: float | None, inputs: tuple[str, ...], repeat: int, as_json: bool, **flags: Any) -> None:
+)
+def command(started: float | None, repeat: int, as_json: bool, **flags: Any) -> None:
     """Time each available engine, and check that they keep the same rows.
 
     \b
@@ -26,8 +33,8 @@ def command(started: float | None, inputs: tuple[str, ...], repeat: int, as_json
     """
     from detpost import bench, pipeline
 
-    named = options.named_arrays(flags)
-    found = bench.compare_engines(list(inputs), named, pipeline.settings_from(options.given(flags)), repeat)
+    inputs = options.take_inputs(flags)
+    found = bench.compare_engines(inputs, pipeline.settings_from(options.given(flags)), repeat)
     if as_json:
         import json
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from detpost.cli import terminal
 from detpost.errors import UsageError
@@ -20,7 +20,8 @@ class Delivery:
         )
         self._timings, self.quiet = options.pop("timings"), options.pop("quiet")
         if self._path != "-":
-            self.kind = self.kind or formats.format_of(self._path)
+            if self.kind is None and not self._path.lower().endswith(".tsv"):  # which is only read
+                self.kind = formats.format_of(self._path)
             if self.kind is None:
                 raise UsageError(f"{self._path} does not end in a known format. Give --to {'|'.join(formats.FORMATS)}")
         elif self._report_path == "-":
@@ -43,7 +44,9 @@ class Delivery:
         with contextlib.ExitStack() as files:
             if self._report_path:
                 self._report_stream = files.enter_context(output.destination(self._report_path))
-            if self.kind:
+            if self.shares_terminal:
+                self._stream = cast(BinaryIO, terminal.SafeStdout())
+            elif self.kind:
                 self._stream = files.enter_context(output.destination(self._path))
             yield
         for step in self._after:

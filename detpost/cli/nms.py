@@ -11,7 +11,7 @@ from detpost.threads import available_cores
 
 
 @options.command(*options.for_input(), *options.from_settings(Settings), *options.for_output())
-def command(started: float | None, inputs: tuple[str, ...], **flags: Any) -> None:
+def command(started: float | None, **flags: Any) -> None:
     """Filter saved detector output with class-wise non-maximum suppression.
 
     \b
@@ -19,19 +19,21 @@ def command(started: float | None, inputs: tuple[str, ...], **flags: Any) -> Non
       detpost nms samples/detections.parquet --iou-threshold 0.45 -o kept.csv
       detpost nms samples/yolox_nano.npz --preset yolox --input-size 416x416
 
-    INPUT is a boxes array and a scores array, arrays of packed rows, or tables. `none` lifts a preset's
-    limit, threshold, priors or background.
+    INPUT is a boxes array and a scores array, arrays of packed rows, tables, a folder, or - for
+    standard input. `none` lifts a preset's limit, threshold, priors or background.
     """
     from detpost import pipeline
     from detpost.engines import choice
     from detpost.sources import opening
 
-    report, named, delivery = Report(started), options.named_arrays(flags), Delivery(flags)
+    report, inputs, delivery = Report(started), options.take_inputs(flags), Delivery(flags)
     settings = pipeline.settings_from(options.given(flags))
     _check_output(settings, delivery.kind)
     threads = settings.threads or available_cores()
-    source, files = opening.open_source(list(inputs), named, settings, threads, coco=delivery.kind == "coco")
-    with delivery.opened(files):
+    with (
+        opening.opened(inputs, settings, threads, delivery.kind or "terminal") as (source, files),
+        delivery.opened(files),
+    ):
         engine = choice.choose(settings.engine, threads)
         with (
             terminal.progress(not delivery.quiet and not delivery.shares_terminal) as on_progress,

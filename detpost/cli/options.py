@@ -1,12 +1,15 @@
 """Options that commands share: those made from the settings, and those for the output."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from detpost.io.formats import FORMATS
 from detpost.settings import ARRAY_ROLES, Shared, declarations, flag
+
+if TYPE_CHECKING:
+    from detpost.sources.opening import Inputs
 
 _SECTIONS = (
     "Preset", "Input", "One level", "Candidates", "Suppression", "Limits", "Priors", "Original images", "Output", "Run",
@@ -72,28 +75,51 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 def for_input() -> list[click.Parameter]:
     return [
         click.Argument(["inputs"], nargs=-1, metavar="[INPUT]..."),
+        Option(
+            "--from",
+            "from_format",
+            section="Input",
+            type=click.Choice(FORMATS),
+            help="Format of standard input, and of files whose names do not tell. Default: CSV or Arrow.",
+        ),
         *(
             Option(
                 f"--{role}",
                 section="Input",
                 metavar="ARRAY",
-                help=f"The {role}, as FILE.npy or FILE.npz:KEY.",
+                help=f"The {role}, as FILE.npy, FILE.npz:KEY or a pattern with *.",
             )
             for role in ARRAY_ROLES
         ),
     ]
 
 
-def named_arrays(options: dict[str, Any]) -> dict[str, str]:
-    """Takes the arrays given by flag out of `options`."""
-    return given({role: options.pop(role) for role in ARRAY_ROLES})
+def take_inputs(options: dict[str, Any]) -> "Inputs":
+    """Takes the input's arguments out of `options`."""
+    from detpost.sources.opening import Inputs
+
+    named = given({role: options.pop(role) for role in ARRAY_ROLES})
+    return Inputs(list(options.pop("inputs")), named, options.pop("from_format"))
 
 
 def for_output() -> list[Option]:
     return [
-        Option("-o", "--output", section="Output", metavar="FILE", help="Where to write. Default: a short table on a terminal, and CSV in a pipe."),
-        Option("--to", section="Output", type=click.Choice(FORMATS), help="Output format. Default: by the file's extension."),
-        Option("--report", section="Run", metavar="FILE.json", help="Write the engine, settings, times and counts as JSON."),
+        Option(
+            "-o",
+            "--output",
+            section="Output",
+            metavar="FILE",
+            help="Where to write. Default: a short table on a terminal, and CSV in a pipe.",
+        ),
+        Option(
+            "--to",
+            section="Output",
+            type=click.Choice(FORMATS),
+            help="Output format. Default: by the file's extension.",
+        ),
+        Option(
+            "--report", section="Run", metavar="FILE.json", help="Write the engine, settings, times and counts as JSON."
+        ),
         Option("--timings/--no-timings", section="Run", help="Show the report as a table."),
         Option("-q", "--quiet/--no-quiet", section="Run", help="Show no summary and no progress."),
-    ]  # fmt: skip
+    ]

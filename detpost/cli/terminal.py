@@ -1,6 +1,8 @@
 """What a person sees: the table, the summary, progress and timings. rich is imported only when it is shown."""
 
 import contextlib
+import io
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
@@ -13,6 +15,15 @@ _PROGRESS_AFTER_SECONDS = 0.5
 def printable(text: str) -> str:
     """Text from a file must not be able to move the cursor or change colours."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+class SafeStdout(io.BufferedIOBase):
+    """For CSV or JSON that goes to a terminal: control codes other than line breaks are spelled out."""
+
+    def write(self, data: Any) -> int:
+        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: f"\\u{ord(code[0]):04x}", bytes(data).decode())
+        print(text, end="", flush=True)
+        return len(data)
 
 
 def print_table(
@@ -98,7 +109,8 @@ def summary(report: dict[str, Any]) -> str:
     invalid = counts["invalid_score"] + counts["invalid_box"]
     notes = f" Dropped {_counted(invalid, 'invalid row')}." * bool(invalid)
     notes += f" Met {_counted(counts['flipped'], 'flipped candidate')}." * bool(counts["flipped"])
-    return f"Kept {counts['kept']:,} of {_counted(counts['candidates'], 'candidate')} from {_counted(counts['images'], 'image')} {ending}.{notes}"
+    candidates, images = _counted(counts["candidates"], "candidate"), _counted(counts["images"], "image")
+    return f"Kept {counts['kept']:,} of {candidates} from {images} {ending}.{notes}"
 
 
 def _counted(count: int, noun: str) -> str:

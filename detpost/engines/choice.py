@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from detpost.boxes import Array
-from detpost.engines.contract import Batch, Engine
+from detpost.engines.contract import KEPT, Batch, Engine
 from detpost.engines.cpu import CpuEngine
 from detpost.errors import EngineError
 
@@ -37,7 +37,7 @@ class AutoEngine:
         self.seconds: dict[str, float] = {}
         self._threads, self._cpu = threads, CpuEngine(threads)
         self._gpu: Engine | None = None
-        self._tried_gpu = False
+        self._tried_gpu = self._trusts_gpu = False
         self._lock = threading.Lock()
         self._cpu_seconds, self._cpu_candidates, self._gpu_estimate = 0.0, 0, 0.0
         self._gpu_candidates = 0
@@ -49,8 +49,10 @@ class AutoEngine:
             except EngineError as error:
                 self._leave_gpu(f"the CPU finished the job after {error}")
             else:
-                self._check_pace(len(verdicts))
-                return verdicts
+                if self._trusts_gpu or self._agrees(batch, verdicts):
+                    self._check_pace(len(verdicts))
+                    return verdicts
+                self._leave_gpu("the GPU's first batch differed from the CPU's, so the CPU did the whole job")
         started = perf_counter()
         verdicts = self._cpu.suppress(batch, best_suppressor)
         with self._lock:
@@ -75,6 +77,12 @@ class AutoEngine:
         else:
             self.name, self.seconds, self._gpu = "gpu", gpu.seconds, gpu
             self.reason = f"auto: moved to the GPU at {share_done:.0%} of the input, to save about {saving:.0f} s"
+
+    def _agrees(self, batch: Batch, verdicts: Array) -> bool:
+        """Whether a new card and driver keep what the CPU keeps, as far as both went before their limits."""
+        own = self._cpu.suppress(batch)
+        self._trusts_gpu = not (((own == KEPT) & (verdicts >= 0)) | ((own >= 0) & (verdicts == KEPT))).any()
+        return self._trusts_gpu
 
     def _check_pace(self, candidates: int) -> None:
         with self._lock:

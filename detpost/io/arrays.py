@@ -80,7 +80,7 @@ def _load_member(path: str, key: str) -> Array:
         member = archive.getinfo(f"{key}.npy")
         with archive.open(member) as stream:
             version = np.lib.format.read_magic(stream)
-            read_header = (
+            read_header: Any = (
                 np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
             )
             shape, fortran, dtype = read_header(stream)

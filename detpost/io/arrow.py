@@ -46,13 +46,32 @@ def whole(column: Column) -> pa.Array:
 
 
 def plain(column: Column) -> pa.Array:
-    """One array, with any dictionary, extension or view encoding undone."""
+    """One array, with any dictionary, extension or view encoding undone, and a tensor as its run of values."""
     column = whole(column)
     if isinstance(column, pa.ExtensionArray):
         return plain(column.storage)
     if pa.types.is_dictionary(column.type):
         return plain(column.dictionary).take(column.indices)
-    return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
+    if pa.types.is_struct(column.type) and [field.name for field in column.type] == ["data", "shape"]:
+        return column.flatten()[0]
+    return _without_views(column)
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    return plain(pa.nulls(0, kind)).type
+
+
+def _without_views(column: Column) -> Column:
+    """Polars writes text and bytes as views, which most of Arrow's kernels cannot read."""
+    return column.cast(_viewless(column.type)) if "_view" in str(column.type) else column
+
+
+def _viewless(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_viewless(field.type)) for field in kind])
+    if is_list(kind):
+        return pa.large_list(_viewless(kind.value_type))
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -74,6 +93,8 @@ def numbers(column: Column, where: str = "a column") -> Array:
         column = column.cast(pa.float64())
     elif pa.types.is_boolean(column.type):
         column = column.cast(pa.uint8())
+    elif is_text(column.type):
+        column = _parsed(column, where)
     if not is_number(column.type):
         raise DataError(f"{where} holds {column.type}, not numbers. Convert it, or name another with --column")
     letter = "f" if pa.types.is_floating(column.type) else "i" if pa.types.is_signed_integer(column.type) else "u"
@@ -87,6 +108,21 @@ def numbers(column: Column, where: str = "a column") -> Array:
     return values
 
 
+def _parsed(texts: pa.Array, where: str) -> pa.Array:
+    import pyarrow.compute as pc
+
+    texts = pc.ascii_trim_whitespace(texts)
+    missing = pc.is_in(texts, from_strings(["", "NA", "N/A", "#N/A", "null", "NULL", "None"]))
+    try:
+        return pc.if_else(missing, pa.nulls(len(texts), texts.type), texts).cast(pa.float64())
+    except pa.ArrowInvalid as error:
+        value = str(error).partition(": ")[2].rpartition(" as a ")[0]
+        remedy = (
+            "Decimals need a point, not a comma" if "," in value else "Fix it, or name another column with --column"
+        )
+        raise DataError(f"{where} holds {value[:80]}, which is not a number. {remedy}") from None
+
+
 def first_null(column: Column) -> int:
     return int(numbers(column.is_null()).argmax())
 
@@ -97,14 +133,21 @@ def codes(column: Column) -> tuple[Array, pa.Array]:
     return numbers(encoded.indices), encoded.dictionary
 
 
+def list_lengths(column: pa.Array) -> Array:
+    """With 0 for a null."""
+    import pyarrow.compute as pc
+
+    return np.nan_to_num(numbers(pc.list_value_length(column).cast(pa.int64()))).astype(np.int64, copy=False)
+
+
+def take_column(column: Column, rows: pa.Array) -> Column:
+    taken = _without_views(column).take(rows)
+    return taken if taken.type == column.type else taken.cast(column.type)
+
+
 def take(table: pa.Table, rows: Array) -> pa.Table:
     indices = from_numpy(rows)
-    columns = [
-        # Arrow cannot take from the view types.
-        plain(column).take(indices).cast(column.type) if pa.types.is_string_view(column.type) else column.take(indices)
-        for column in table.columns
-    ]
-    return pa.Table.from_arrays(columns, schema=table.schema)
+    return pa.Table.from_arrays([take_column(column, indices) for column in table.columns], schema=table.schema)
 
 
 def empty_table(schema: pa.Schema) -> pa.Table:

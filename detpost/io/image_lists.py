@@ -30,7 +30,8 @@ def read(path: str) -> ImageList:
     listed = _from_archive(path) if kind == "npz" else _from_coco(path) if kind == "coco" else _from_table(path)
     if listed.sizes.shape != (len(listed.ids), 2):
         raise DataError(
-            f"{path} has {len(listed.ids)} images but sizes of shape {list(listed.sizes.shape)}. Give each a width and a height"
+            f"{path} has {len(listed.ids)} images but sizes of shape {list(listed.sizes.shape)}. "
+            "Give each a width and a height"
         )
     if (bad := ~((listed.sizes > 0) & np.isfinite(listed.sizes)).all(axis=1)).any():
         raise DataError(f"{path}: image {listed.ids[bad][0]} has no positive width and height. Fill them in")
@@ -76,10 +77,10 @@ def _from_coco(path: str) -> ImageList:
 
 
 def _from_table(path: str) -> ImageList:
-    from detpost.io import arrow, tables
+    from detpost.io import arrow, readers
     from detpost.sources.names import normal
 
-    table = tables.read_whole(path)
+    table = readers.read_whole(path, lambda name: normal(name) in _TABLE_NAMES["id"] + _TABLE_NAMES["file"])
     columns = {normal(name): name for name in table.column_names}
     found = {
         role: next((columns[name] for name in names if name in columns), None) for role, names in _TABLE_NAMES.items()

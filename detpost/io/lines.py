@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from detpost.errors import DataError
-from detpost.io import arrow
+from detpost.io import arrow, schemas
 
 BLOCK_BYTES = 2**22
 LONGEST_ROW = 2**26
@@ -48,7 +48,7 @@ def blocks(read: Callable[[int], bytes], name: str, quoted: bool) -> Iterator[by
 
 
 def csv_parser(
-    first: bytes, name: str, columns: Sequence[str] | None, is_key: Callable[[str], bool]
+    first: bytes, name: str, given: Sequence[str | None] | None, is_key: Callable[[str], bool]
 ) -> tuple[Parser, bytes]:
     """A parser for the file that begins with this block, and the block without its header."""
     import pyarrow.csv
@@ -58,15 +58,17 @@ def csv_parser(
     line = found[1].decode()
     unquoted = re.sub(r'"[^"]*"', "", line).strip(" ")
     delimiter = max(_DELIMITERS, key=unquoted.count) if set(unquoted) & set(_DELIMITERS) else " "
-    if ";" in unquoted and columns is not None:  # then any commas are decimal ones
+    if ";" in unquoted and given is not None:  # then any commas are decimal ones
         delimiter = ";"
-    if columns is None:
+    columns = [column or f"\0{place}" for place, column in enumerate(given or ())]
+    if given is None:
         header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         if len(header) > 1 and all(re.fullmatch(r"\s*-?[\d.]+(e[-+]?\d+)?\s*", cell) for cell in header):
             raise DataError(f"{name} starts with numbers, not column names. Give --no-header and --fields")
         columns = [cell.strip() or f"unnamed_{place}" for place, cell in enumerate(header)]
         first = first[found.end() :]
-    keys, misfits = list(map(is_key, columns)), list[Any]()
+    schemas.require_distinct(columns, name)
+    wanted, misfits = [column for column in columns if column[0] != "\0"], list[Any]()
 
     def on_misfit(row: Any) -> str:
         if row.text.strip(_DELIMITERS + " "):
@@ -74,7 +76,7 @@ def csv_parser(
         return "error" if misfits else "skip"
 
     read = pyarrow.csv.ReadOptions(use_threads=False, block_size=2 * LONGEST_ROW + BLOCK_BYTES, column_names=columns)
-    split = pyarrow.csv.ParseOptions(delimiter, newlines_in_values=True, invalid_row_handler=on_misfit)
+    split = pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_misfit)
     as_text = pyarrow.csv.ConvertOptions(
         column_types=dict.fromkeys(columns, pa.string()),
         null_values=[""],
@@ -94,13 +96,13 @@ def csv_parser(
                 raise
             raise DataError(
                 f"{name}: the row {misfits[0].text[:80]!r} has {misfits[0].actual_columns} values, but there are "
-                f"{len(columns)} column names ({', '.join(columns)[:80]}). The names must be on the first line, "
+                f"{len(columns)} column names ({', '.join(wanted)[:80]}). The names must be on the first line, "
                 "with no title above them, and decimals need a point, not a comma"
             ) from None
         if all(column.null_count for column in table.columns):  # spreadsheets leave rows of empty cells
             filled = np.logical_or.reduce([arrow.numbers(column.is_valid()) for column in table.columns])
             table = arrow.take(table, np.flatnonzero(filled))
-        return pa.Table.from_arrays(list(map(_narrowest, map(arrow.whole, table.columns), keys)), list(columns))
+        return pa.table({column: _narrowest(arrow.whole(table[column]), is_key(column)) for column in wanted})
 
     return parse, first
 
@@ -133,6 +135,8 @@ def json_parser(name: str) -> Parser:
     def parse(block: bytes) -> pa.Table:
         if not block.isascii():
             block.decode()
+        if not block:
+            return pa.table({})
         if not block.lstrip().startswith(b"{"):
             raise DataError(f"{name} must hold one JSON object a line. For a JSON list, give --from coco")
         # pyarrow's parser recurses without a limit. Brackets in strings are only ruled out if it matters.

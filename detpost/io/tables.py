@@ -1,4 +1,4 @@
-"""Reading table files."""
+"""Tables as batches of rows, and the formats that can be read again from their files: Parquet and Arrow."""
 
 import contextlib
 import os
@@ -6,34 +6,36 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
-from detpost.errors import DataError, DetpostError, UsageError
-from detpost.io.arrow import empty_table
-from detpost.io.formats import format_of
+from detpost.errors import DataError, DetpostError
 
 BATCH_ROWS = 2**17
-_BATCH_BYTES = 2**24
+BATCH_BYTES = 2**24
 
 
 @contextlib.contextmanager
-def reading(path: str, kind: str) -> Iterator[None]:
+def reading(name: str, kind: str) -> Iterator[None]:
     try:
         yield
     except DetpostError:
         raise
-    except (OSError, pa.ArrowException, UnicodeError) as error:
+    except UnicodeError:
+        raise DataError(f"{name} holds text that is not UTF-8. Save it as UTF-8") from None
+    except (OSError, pa.ArrowException) as error:
         if isinstance(error, OSError) and error.errno:
-            raise DataError(f"cannot read {path}: {os.strerror(error.errno)}. Check the path") from None
+            raise DataError(f"cannot read {name}: {os.strerror(error.errno)}. Check the path") from None
         cause = str(error).strip().split("\n")[0]
-        raise DataError(f"{path} is cut short, damaged or not {kind} ({cause}). Export it again") from None
+        raise DataError(f"{name} is cut short, damaged or not {kind} ({cause}). Export it again") from None
 
 
 class TableInput:
-    """Rows that can be read in batches, as often as needed."""
-
     name: str
     schema: pa.Schema
     rows: int | None = None
+    is_live = False  # its rows can be read only once, and its types may widen on the way
+    types_are_guessed = False  # from text
+    is_coco = False  # so that `bbox` is x, y, width, height
     partitions: Sequence[str] = ()  # columns that come from folder names
+    file_column: str | None = None  # names each row's file, where files may be about different images
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         raise NotImplementedError
@@ -42,25 +44,20 @@ class TableInput:
         return f"{self.name}, row {place}"
 
 
-class ParquetInput(TableInput):
-    def __init__(self, path: str) -> None:
-        import pyarrow.parquet as pq
+def in_batches(table: pa.Table, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    table = table if columns is None else table.select(columns)
+    rows = _batch_rows(table.num_rows, table.get_total_buffer_size())
+    return (table.slice(start, rows) for start in range(0, table.num_rows, rows))
 
-        self.name = path
-        with reading(path, "Parquet"):
-            self._file = pq.ParquetFile(
-                pa.OSFile(path), buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
-            )
-            self.schema = self._file.schema_arrow
-            metadata = self._file.metadata
-            size = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
-        self.rows = metadata.num_rows
-        self._batch_rows = max(1, min(BATCH_ROWS, _BATCH_BYTES * metadata.num_rows // max(size, 1)))
 
-    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        with reading(self.name, "Parquet"):
-            for batch in self._file.iter_batches(self._batch_rows, columns=columns, use_threads=False):
-                yield pa.Table.from_batches([batch])
+def _batch_rows(rows: int, size: int) -> int:
+    return max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(size, 1)))
+
+
+def validated(batch: pa.RecordBatch) -> pa.Table:
+    """Arrow's kernels trust offsets and text, so a damaged file could otherwise crash them."""
+    batch.validate(full=True)
+    return pa.Table.from_batches([batch])
 
 
 class MemoryInput(TableInput):
@@ -68,16 +65,52 @@ class MemoryInput(TableInput):
         self.name, self.schema, self.rows, self._table = name, table.schema, table.num_rows, table
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        table = self._table if columns is None else self._table.select(columns)
-        return (table.slice(start, BATCH_ROWS) for start in range(0, table.num_rows, BATCH_ROWS))
+        return in_batches(self._table, columns)
 
 
-def open_table(path: str) -> TableInput:
-    if format_of(path) != "parquet":
-        raise UsageError(f"cannot tell what {path} holds. Name a .parquet, .npy or .npz file")
-    return ParquetInput(path)
+class ParquetInput(TableInput):
+    """The file is open only while it is read, since a dataset may have thousands."""
+
+    def __init__(self, path: str) -> None:
+        self.name = path
+        with self._opened() as file:
+            self.schema, metadata = file.schema_arrow, file.metadata
+            str(self.schema.names)  # fails here, if the names are damaged
+            size = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
+            self.rows, self._batch_rows = metadata.num_rows, _batch_rows(metadata.num_rows, size)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator["pa.parquet.ParquetFile"]:
+        import pyarrow.parquet as pq
+
+        with reading(self.name, "Parquet"), pa.OSFile(self.name) as file:
+            yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        rows = 0
+        with self._opened() as file:
+            # Group by group, since one reader for them all holds on to what it has read.
+            for group in range(file.num_row_groups):
+                for batch in file.iter_batches(self._batch_rows, [group], columns, use_threads=False):
+                    rows += batch.num_rows
+                    yield validated(batch)
+            if rows != self.rows:
+                raise pa.ArrowInvalid(f"it claims {self.rows} rows, but holds {rows}")
 
 
-def read_whole(path: str) -> pa.Table:
-    source = open_table(path)
-    return pa.concat_tables([empty_table(source.schema), *source.batches()])
+class ArrowFileInput(TableInput):
+    def __init__(self, path: str) -> None:
+        self.name = path
+        with reading(path, "Arrow"), pa.memory_map(path) as file:
+            reader = pa.ipc.open_file(file)
+            self.schema = reader.schema
+            str(self.schema.names)
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        with reading(self.name, "Arrow"), pa.OSFile(self.name) as file:
+            reader = pa.ipc.open_file(file)
+            if file.size() > reader.num_record_batches * 4 * BATCH_BYTES:  # too large to read whole
+                reader = pa.ipc.open_file(pa.memory_map(self.name))
+            for number in range(reader.num_record_batches):
+                batch = reader.get_batch(number)
+                yield from in_batches(validated(batch if columns is None else batch.select(columns)))

@@ -5,29 +5,42 @@ from typing import Any
 from detpost.errors import DataError
 
 
-def read_text(path: str) -> str:
+def _read_bytes(path: str) -> bytes:
     try:
-        with open(path, encoding="utf-8-sig") as file:
+        with open(path, "rb") as file:
             return file.read()
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}. Check the path") from None
+
+
+def _decoded(data: bytes, name: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
     except UnicodeError:
-        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8") from None
+        raise DataError(f"{name} is not UTF-8 text. Save it as UTF-8") from None
+
+
+def read_text(path: str) -> str:
+    return _decoded(_read_bytes(path), path)
 
 
 def read_lines(path: str) -> list[str]:
     """The lines, where a line's number is its meaning: blank ones may only come last."""
-    lines = [line.strip() for line in read_text(path).rstrip().split("\n")]
+    lines = [line.strip() for line in read_text(path).rstrip().splitlines() or [""]]
     if "" in lines:
         raise DataError(f"{path}: line {lines.index('') + 1} is blank, which would shift the rest. Remove or fill it")
     return lines
 
 
 def read_json(path: str) -> Any:
+    return parse_json(_read_bytes(path), path, "Export it again")
+
+
+def parse_json(data: bytes, name: str, remedy: str) -> Any:
     import json
 
-    text = read_text(path)
+    text = _decoded(data, name)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} is not valid JSON ({error}). Export it again") from None
+        raise DataError(f"{name} is not valid JSON ({error}). {remedy}") from None

@@ -78,8 +78,6 @@ def _columns(piece: Piece) -> dict[str, Array]:
 
 
 def _from_arrow(name: str, column: Any) -> Array:
-    import pyarrow.compute as pc
-
     from detpost.io import arrow
 
     column = arrow.plain(column)
@@ -90,7 +88,7 @@ def _from_arrow(name: str, column: Any) -> Array:
     if arrow.is_text(column.type):
         return np.array(column.to_pylist(), str)
     if arrow.is_list(column.type):
-        lengths = arrow.numbers(pc.list_value_length(column))
+        lengths = arrow.list_lengths(column)
         if (lengths != lengths[:1]).any():
             raise _unfit(name, "lists of different lengths")
         values = _from_arrow(name, column.flatten())

@@ -7,6 +7,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from detpost.io.arrow import to_table
+from detpost.io.schemas import conform
 from detpost.io.writers import Piece
 
 _ROW_GROUP_ROWS, _ROW_GROUP_BYTES = 2**16, 2**25
@@ -34,8 +35,10 @@ def write_parquet(pieces: Iterable[Piece], stream: BinaryIO) -> None:
 def _row_groups(pieces: Iterable[Piece]) -> Iterator[pa.Table]:
     waiting: list[pa.Table] = []
     rows = size = 0
+    schema = None
     for table in map(to_table, pieces):
-        waiting.append(table)
+        schema = table.schema if schema is None else schema
+        waiting.append(conform(table, schema, "the output"))
         rows, size = rows + table.num_rows, size + table.get_total_buffer_size() + 4096
         if rows >= _ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES:
             yield pa.concat_tables(waiting)
@@ -56,6 +59,6 @@ def write_arrow(pieces: Iterable[Piece], stream: BinaryIO) -> None:
     schema = pa.schema(fields, first.schema.metadata) if stream.seekable() else first.schema
     writer = (pa.ipc.new_file if stream.seekable() else pa.ipc.new_stream)(stream, schema)
     for table in chain([first], tables):
-        writer.write_table(table if table.schema == schema else table.cast(schema))
+        writer.write_table(conform(table, schema, "the output"))
         stream.flush()
     writer.close()  # only on success: the end mark tells a reader that nothing is missing

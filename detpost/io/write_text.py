@@ -98,7 +98,7 @@ def _json_values(column: Any) -> pa.Array:
     elif arrow.is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
         texts = column.cast(pa.string())
     elif arrow.is_list(kind):
-        lengths = np.nan_to_num(arrow.numbers(pc.list_value_length(column))).astype(np.int32)
+        lengths = arrow.list_lengths(column)
         offsets = arrow.from_numpy(np.concatenate([np.zeros(1, np.int32), lengths.cumsum(dtype=np.int32)]))
         items = pc.binary_join(pa.ListArray.from_arrays(offsets, _json_values(column.flatten())), _text(","))
         texts = pc.binary_join_element_wise(_text("["), items, _text("]"), _text(""))

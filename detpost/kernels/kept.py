@@ -1,4 +1,4 @@
-"""For crowds and awkward sizes: the kept boxes of one image, held so that a candidate meets only those that could suppress it.
+"""For crowds and awkward sizes: an index of kept boxes, so that a candidate meets only its likely suppressors.
 
 Boxes lie in blocks, coordinate by coordinate, so one vector operation tests a whole block. Blocks hang in
 chains from hash buckets, chosen by a box's group, its size level and the grid cells near its centre (see

@@ -3,7 +3,8 @@
 import os
 from typing import Any, NamedTuple
 
-from detpost.errors import UsageError
+from detpost.errors import DataError, UsageError
+from detpost.io.text import read_text
 
 _FOLDER = os.path.dirname(__file__)
 
@@ -33,12 +34,9 @@ def source(name: str) -> str:
         raise UsageError(f"there is no preset {name!r}. Name a .toml file, or one of {', '.join(names())}")
     path = name if name.lower().endswith(".toml") else os.path.join(_FOLDER, f"{name}.toml")
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            return file.read()
-    except OSError as error:
-        raise UsageError(f"cannot read the preset {name}: {error.strerror}. Check the path") from None
-    except UnicodeError:
-        raise UsageError(f"the preset {name} is not UTF-8 text. Save it as UTF-8") from None
+        return read_text(path)
+    except DataError as error:
+        raise UsageError(str(error)) from None
 
 
 def load(name: str) -> Preset:

@@ -106,10 +106,10 @@ def _rows_of_four(values: Array, name: str) -> Array:
 
 
 def _read_table(path: str) -> tuple[Array, str, Array | None, Array | None]:
-    from detpost.io import arrow, tables
+    from detpost.io import arrow, readers
     from detpost.sources import names
 
-    table = tables.read_whole(path)
+    table = readers.read_whole(path)
     box = names.find_box(table.column_names, {}, None, path)
     lower = {names.normal(name): name for name in table.column_names}
 

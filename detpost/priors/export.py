@@ -8,15 +8,9 @@ from detpost.boxes import FORMATS, Array
 from detpost.priors.grids import default_variances
 from detpost.priors.tiling import Layout
 from detpost.settings import PriorSettings
+from detpost.sources.names import COLUMNS
 
 VARIANCE_COLUMNS = ("variance_x", "variance_y", "variance_w", "variance_h")
-_COLUMNS = {
-    "xyxy": ("x1", "y1", "x2", "y2"),
-    "yxyx": ("y1", "x1", "y2", "x2"),
-    "xywh": ("x1", "y1", "w", "h"),
-    "cxcywh": ("cx", "cy", "w", "h"),
-    "cycxhw": ("cy", "cx", "h", "w"),
-}
 _PIECE_ROWS = 2**18
 
 
@@ -38,7 +32,7 @@ def pieces(boxes: Array, layout: Layout, settings: PriorSettings, kind: str | No
             columns = dict(
                 zip(("level", "row", "column"), layout.cells(np.arange(start, start + len(part))), strict=True)
             )
-            columns |= dict(zip(_COLUMNS[settings.prior_format], part.T, strict=True))
+            columns |= dict(zip(COLUMNS[settings.prior_format], part.T, strict=True))
             yield columns | {
                 name: np.full(len(part), value) for name, value in zip(VARIANCE_COLUMNS, variances, strict=True)
             }

@@ -57,10 +57,18 @@ def _prior_box_shapes(
 
 
 def paddle(
-    size: Size, maps: Sequence[Size], min_sizes: Any, max_sizes: Any = None, aspect_ratios: Any = None, steps: Any = None,
-    flip: bool = False, clip: bool = False, offset: float = 0.5, min_max_aspect_ratios_order: bool = False,
+    size: Size,
+    maps: Sequence[Size],
+    min_sizes: Any,
+    max_sizes: Any = None,
+    aspect_ratios: Any = None,
+    steps: Any = None,
+    flip: bool = False,
+    clip: bool = False,
+    offset: float = 0.5,
+    min_max_aspect_ratios_order: bool = False,
     _precision: type[np.floating[Any]] = f32,
-) -> Iterator[Level]:  # fmt: skip
+) -> Iterator[Level]:
     lists = {"min_sizes": min_sizes, "max_sizes": max_sizes, "aspect_ratios": aspect_ratios, "steps": steps}
     for cells, mins, maxes, ratios, step in _levels(maps, **lists):
         mins, maxes = np.array(_numbers(mins), _precision), np.array(_numbers(maxes or ()), _precision)
@@ -109,9 +117,15 @@ def tvm(size: Size, maps: Sequence[Size], aspect_ratios: Any, **others: Any) -> 
 
 
 def default_box(
-    size: Size, maps: Sequence[Size], aspect_ratios: Any, scales: Any = None, min_ratio: float = 0.15,
-    max_ratio: float = 0.9, steps: Any = None, clip: bool = True,
-) -> Iterator[Level]:  # fmt: skip
+    size: Size,
+    maps: Sequence[Size],
+    aspect_ratios: Any,
+    scales: Any = None,
+    min_ratio: float = 0.15,
+    max_ratio: float = 0.9,
+    steps: Any = None,
+    clip: bool = True,
+) -> Iterator[Level]:
     if scales is None and len(maps) > 1:
         scales = [
             *(min_ratio + (max_ratio - min_ratio) * k / (len(maps) - 1.0) for k in range(len(maps))),
@@ -141,10 +155,18 @@ def anchor(size: Size, maps: Sequence[Size], sizes: Any, aspect_ratios: Any) -> 
 
 
 def mediapipe(
-    size: Size, maps: Sequence[Size], min_scale: float, max_scale: float, aspect_ratios: Any, layers: Any = None,
-    interpolated_scale_aspect_ratio: float = 1.0, reduce_boxes_in_lowest_layer: bool = False,
-    fixed_anchor_size: bool = False, offset: float = 0.5, scale_by_short_side: bool = False,
-) -> Iterator[Level]:  # fmt: skip
+    size: Size,
+    maps: Sequence[Size],
+    min_scale: float,
+    max_scale: float,
+    aspect_ratios: Any,
+    layers: Any = None,
+    interpolated_scale_aspect_ratio: float = 1.0,
+    reduce_boxes_in_lowest_layer: bool = False,
+    fixed_anchor_size: bool = False,
+    offset: float = 0.5,
+    scale_by_short_side: bool = False,
+) -> Iterator[Level]:
     """`layers` says how many of MediaPipe's layers share each level's stride."""
     counts = [values.count(count or 1) for _, count in _levels(maps, layers=layers)]
     total = sum(counts)

@@ -50,18 +50,20 @@ class ArraySource:
         self._first = first = files[0].open()
         if self._names and first.classes is not None and len(self._names) < first.classes - (settings.background == -1):
             raise DataError(
-                f"--class-names has {len(self._names)} names, but the scores have {first.classes} classes. Give the model's own list"
+                f"--class-names has {len(self._names)} names, but the scores have {first.classes} classes. "
+                "Give the model's own list"
             )
         if coco:
             from detpost.coco import CocoResults
 
             self._coco = CocoResults(settings, first.classes, from_arrays=True)
+        self._files_are_images = files[0].image_id is not None and len(first.scores) == 1 and first.image_ids is None
         self._rules: dict[int, Rule] = {}
         limit = self._rule_for(first).image_limit if self._limits is None else int(self._limits.max(initial=0))
         self._limited = limit <= 4096
         self._padded_length = self._pad_to(limit) if settings.emit == "padded" else 0
         self.results_are_small = self._limited and first.classes is not None and not first.carried
-        self.is_brief = len(files) == 1 and first.scores.size <= (2**15 if first.classes is None else 2**21)
+        self.runs_inline = len(files) == 1 and first.scores.size <= (2**15 if first.classes is None else 2**21)
 
     def tasks(self) -> Iterator[Task]:
         images = 0
@@ -113,6 +115,12 @@ class ArraySource:
         if dump.image_ids is None:
             ids = np.arange(slabs)
             spans = np.stack([ids, np.zeros_like(ids), np.full_like(ids, rows)], axis=1)
+            if self._files_are_images:
+                if slabs != 1:
+                    raise DataError(
+                        f"{dump.name} holds {slabs} images, but {self._first.name} holds one. Run them apart"
+                    )
+                ids = np.array([file.image_id], object)
         else:
             dump, ids, spans = _grouped(dump)
         end = first_image + len(spans)
@@ -129,12 +137,17 @@ class ArraySource:
             checks.check_boxes(dump, self._settings, in_use, anchors)
         placement = None
         if self._originals is not None:
-            if dump.image_ids is not None:
+            if dump.image_ids is not None or self._files_are_images:
                 placement = self._originals.by_key(ids.tolist())
             else:
                 placement = self._originals.for_batch(file.source, first_image, slabs, is_last, len(self._files) > 1)
             ids = ids if placement.ids is None else placement.ids
-        elif len(self._files) > 1 and self._settings.emit != "detections" and dump.image_ids is None:
+        elif (
+            len(self._files) > 1
+            and self._settings.emit != "detections"
+            and dump.image_ids is None
+            and not self._files_are_images
+        ):
             ids = ids + first_image  # these forms have no source column
         return _Opened(dump, file.source, spans, ids, first_image, placement)
 
@@ -187,9 +200,17 @@ class ArraySource:
         return Result(piece, count_block(outcome.tallies, scores, unused), outcome.seconds, share_done)
 
     def _emit(
-        self, part: Dump, rule: Rule, outcome: Outcome, kept: Kept, spans: Array, ids: Array,
-        placement: "Placement | None", opened: _Opened, first_image: int,
-    ) -> dict[str, Array]:  # fmt: skip
+        self,
+        part: Dump,
+        rule: Rule,
+        outcome: Outcome,
+        kept: Kept,
+        spans: Array,
+        ids: Array,
+        placement: "Placement | None",
+        opened: _Opened,
+        first_image: int,
+    ) -> dict[str, Array]:
         settings = self._settings
         at = (spans[kept.images, 0], kept.rows)
         index = kept.rows - spans[kept.images, 1]
@@ -220,7 +241,11 @@ class ArraySource:
             return _padded(rows, index, kept, self._padded_length)
         if self._coco is not None:
             return self._coco.columns(ids, kept.images, kept.labels, boxes, scores, carried.get(part.keypoints or ""))
-        columns = {"source": np.full(len(index), opened.source, object)} if len(self._files) > 1 else {}
+        columns = (
+            {"source": np.full(len(index), opened.source, object)}
+            if len(self._files) > 1 and not self._files_are_images
+            else {}
+        )
         columns |= {"image": ids[kept.images], "label": kept.labels, "score": scores}
         columns |= (
             dict(zip(("x1", "y1", "x2", "y2"), np.ascontiguousarray(boxes.T), strict=True)) | {"index": index} | carried

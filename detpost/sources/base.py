@@ -31,7 +31,7 @@ Task = Callable[[Engine], Result]
 
 class Source(Protocol):
     results_are_small: bool  # so that many may wait for the writer
-    is_brief: bool  # one short task, not worth a thread
+    runs_inline: bool  # without threads, each task only once the last one's result is written
 
     def tasks(self) -> Iterator[Task]:
         """At least one, in the order of the output."""
@@ -118,7 +118,8 @@ def look_up(table: Sequence[Any], labels: Array, flag: str) -> Array:
         raise DataError(f"{flag} needs labels that are numbers, but these are text. Leave it out")
     if (outside := (labels < 0) | (labels >= len(table))).any():
         raise DataError(
-            f"{flag} covers labels 0 to {len(table) - 1}, but there is a label {labels[outside][0]}. Give the model's own list"
+            f"{flag} covers labels 0 to {len(table) - 1}, but there is a label {labels[outside][0]}. "
+            "Give the model's own list"
         )
     found: Array = np.array(table, object if isinstance(table[0], str) else np.int64)[labels]
     return found

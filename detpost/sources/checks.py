@@ -74,7 +74,8 @@ def _check_quantization(dump: Dump, settings: Settings) -> None:
     for name in settings.dequantize or ():
         if not (quantised if name == "all" else name in quantised):
             raise UsageError(
-                f"--dequantize is for int8 and uint8, but {dump.name} has no such {name.replace('all', 'array')}. Leave it out"
+                "--dequantize is for int8 and uint8, "
+                f"but {dump.name} has no such {name.replace('all', 'array')}. Leave it out"
             )
     if "boxes" in quantised and settings.priors is not None and not quantization(settings, "boxes"):
         raise UsageError(

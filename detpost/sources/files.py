@@ -8,6 +8,7 @@ from typing import NamedTuple
 from detpost.boxes import Array
 from detpost.errors import DataError, UsageError
 from detpost.io import arrays
+from detpost.io.listing import Listed
 from detpost.settings import ARRAY_ROLES, Settings
 from detpost.sources import layout
 from detpost.sources.layout import Dump
@@ -16,26 +17,53 @@ from detpost.sources.layout import Dump
 class DumpFile(NamedTuple):
     source: str  # what the output calls it
     open: Callable[[], Dump]
+    image_id: str | None = None  # what a pattern matched, which names the image of a file that has one
 
 
-def dump_files(paths: list[str], named: dict[str, str], settings: Settings) -> list[DumpFile]:
-    """`paths` are the positional arguments, and `named` the arrays given by --boxes, --scores and so on."""
+def dump_files(positional: list[list[Listed]], named: dict[str, list[Listed]], settings: Settings) -> list[DumpFile]:
+    """Each argument comes as the files that it expands to. `named` has those of --boxes, --scores and so on."""
+    every = [file for files in positional for file in files]
+    are_roles = len(positional) in (2, 3) and all(len(files) == 1 or files[0].matched for files in positional)
     if "boxes" in named or "scores" in named:
-        if paths or not {"boxes", "scores"} <= named.keys():
+        if every or not {"boxes", "scores"} <= named.keys():
             raise UsageError("give both --boxes and --scores, and no other input; or name the two files in that order")
-    elif settings.fields is None and len(paths) in (2, 3) and not _are_bundles(paths, settings):
-        named = dict(zip(ARRAY_ROLES, paths, strict=False)) | named
+    elif settings.fields is None and are_roles and not all(_is_bundle(files[0].path) for files in positional):
+        named = dict(zip(ARRAY_ROLES, positional, strict=False)) | named
     elif named:
         raise UsageError(f"--{min(named)} goes with separate boxes and scores. In packed rows, name it in --fields")
     else:
-        return [DumpFile(path, partial(_open_one, path, settings)) for path in paths]
+        ids = [file.matched for file in every]
+        if None in ids or len(set(ids)) < len(ids):
+            ids = [None] * len(ids)
+        return [
+            DumpFile(file.source, partial(_open_one, file.path, settings), name)
+            for file, name in zip(every, ids, strict=True)
+        ]
     if "fields" in settings.typed and settings.fields:
         raise UsageError("--fields describes packed rows, not --boxes and --scores. Use --box-format for the boxes")
-    return [DumpFile(named["boxes"], partial(_open_separate, named, settings))]
+    return [
+        DumpFile(paths["boxes"], partial(_open_separate, paths, settings), name)
+        for name, paths in _paired(named).items()
+    ]
 
 
-def _are_bundles(paths: list[str], settings: Settings) -> bool:
-    return all(arrays.is_whole_archive(path) and len(arrays.keys_of(path)) > 1 for path in paths)
+def _paired(named: dict[str, list[Listed]]) -> dict[str | None, dict[str, str]]:
+    """Each role's file, by what the patterns matched."""
+    pairs: dict[str | None, dict[str, str]] = {}
+    for role, files in named.items():
+        for file in files:
+            pairs.setdefault(file.matched, {})[role] = file.path
+    for paths in pairs.values():
+        if lacking := [role for role in named if role not in paths]:
+            raise DataError(
+                f"{next(iter(paths.values()))} has no partner among the {lacking[0]} files. "
+                "Files are paired by what * matches, so every pattern needs one, and the same set of names"
+            )
+    return pairs
+
+
+def _is_bundle(path: str) -> bool:
+    return arrays.is_whole_archive(path) and len(arrays.keys_of(path)) > 1
 
 
 def _open_separate(named: dict[str, str], settings: Settings) -> Dump:
@@ -64,7 +92,8 @@ def _open_one(path: str, settings: Settings) -> Dump:
     if settings.fields is None:
         raise UsageError(
             f"{os.path.basename(path)} has shape {list(array.shape)}, which does not say what its values are. "
-            f"Name a scores file after it, or give --fields or --preset{_presets_with_shape(array)}"
+            "Name a scores file after it (or pair many, as in --boxes '*_boxes.npy'), "
+            f"or give --fields or --preset{_presets_with_shape(array)}"
         )
     return layout.packed(array, path, settings)
 

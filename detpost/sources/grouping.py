@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from detpost.boxes import Array
 from detpost.errors import DataError
-from detpost.io import arrow
+from detpost.io import arrow, schemas
 from detpost.io.tables import BATCH_ROWS, TableInput
 
 BUCKET_BYTES = 2**25  # of shuffled rows that are sorted in memory at one time
@@ -26,13 +26,39 @@ class Chunk(NamedTuple):
 
 
 def chunks(source: TableInput, keys: Sequence[str]) -> Iterator[Chunk]:
-    images = _Images()
-    if keys:
-        for runs in _runs(source.batches(keys), keys, source.name):
-            images.count(runs)
+    """Reads the keys first, to learn whether each image's rows are together."""
+    images = _survey(source, keys)
     if images.are_together:
-        return _from_runs(_runs(source.batches(), keys, source.name), source.schema)
+        return _from_runs(_runs(source.batches(), keys, source), source)
     return _from_shuffled(source, keys, images)
+
+
+def grouped_chunks(source: TableInput, batches: Iterable[pa.Table], keys: Sequence[str]) -> Iterator[Chunk]:
+    """In one pass, taking the user's word that each image's rows are together, and checking it on the way."""
+
+    def checked() -> Iterator[_Runs]:
+        images = _Images()
+        for runs in _runs(batches, keys, source):
+            if (back := images.count(runs)) is not None:
+                key = "/".join(str(head[back].as_py()) for head in runs.heads)
+                raise DataError(
+                    f"{source.describe(runs.first_place + int(runs.starts[back]))}: image {key} comes back after "
+                    "other images, so the rows are not grouped. Leave out --grouped, or sort the input"
+                )
+            yield runs
+
+    return _from_runs(checked(), source)
+
+
+def count_images(source: TableInput, keys: Sequence[str]) -> int:
+    return _survey(source, keys).total
+
+
+def _survey(source: TableInput, keys: Sequence[str]) -> "_Images":
+    images = _Images()
+    for runs in _runs(source.batches(keys), keys, source) if keys else ():
+        images.count(runs)
+    return images
 
 
 class _Runs(NamedTuple):
@@ -64,34 +90,38 @@ class _Runs(NamedTuple):
         return mixed
 
 
-def _runs(batches: Iterable[pa.Table], keys: Sequence[str], where: str) -> Iterator[_Runs]:
+def _runs(batches: Iterable[pa.Table], keys: Sequence[str], source: TableInput) -> Iterator[_Runs]:
     place, last_key = 0, None
     for table in batches:
         if not table.num_rows:
             continue
         changes = np.zeros(table.num_rows, bool)
         changes[0] = True
-        columns = [_key_column(table[key], f"{where}, row {{}}: the image key {key!r}", place) for key in keys]
+        columns = [_key_column(table, key, source, place) for key in keys]
         for column in columns:
             values = arrow.numbers(column) if pa.types.is_integer(column.type) else arrow.codes(column)[0]
             changes[1:] |= values[1:] != values[:-1]
         starts = np.flatnonzero(changes)
         heads = [column.take(arrow.from_numpy(starts)) for column in columns]
-        yield _Runs(table, place, starts, heads, last_key == [head[0] for head in heads])
-        place, last_key = place + table.num_rows, [head[-1] for head in heads]
+        yield _Runs(table, place, starts, heads, last_key == [head[0].as_py() for head in heads])
+        place, last_key = place + table.num_rows, [head[-1].as_py() for head in heads]
 
 
-def _key_column(stored: pa.ChunkedArray, what: str, first_place: int) -> pa.Array:
-    column = arrow.plain(stored)
+def _key_column(table: pa.Table, key: str, source: TableInput, first_place: int) -> pa.Array:
+    """The key's values, as whole numbers where they are stored so."""
+    column = arrow.plain(table[key])
     if pa.types.is_nested(column.type):
-        raise DataError(f"{what.replace(', row {}', '')} holds {column.type}, not single values. Give --group-by COL")
+        raise DataError(
+            f"{source.name}: the image key {key!r} holds {column.type}, not single values. Give another --group-by"
+        )
     missing = np.isnan(arrow.numbers(column)) if pa.types.is_floating(column.type) else None
     if column.null_count or (missing is not None and missing.any()):
         row = arrow.first_null(column) if missing is None else int(missing.argmax())
         raise DataError(
-            f"{what.replace('{}', str(first_place + row), 1)} is missing. Fill it in, or give another --group-by"
+            f"{source.describe(first_place + row)}: the image key {key!r} is missing. Fill it in, "
+            "or give another --group-by"
         )
-    return column
+    return column.view(f"int{column.type.bit_width}") if pa.types.is_temporal(column.type) else column
 
 
 class _Images:
@@ -103,7 +133,7 @@ class _Images:
         self._known: list[
             tuple[Array, Array]
         ] = []  # sorted hashes and their numbers, each part far smaller than the last
-        self._count = 0
+        self.total = 0
 
     def numbers(self, hashes: Array) -> Array:
         distinct, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
@@ -112,8 +142,8 @@ class _Images:
             places = known.searchsorted(distinct).clip(max=len(known) - 1)
             numbers = np.where(known[places] == distinct, known_numbers[places], numbers)
         if len(new := np.flatnonzero(numbers < 0)):
-            numbers[new[firsts[new].argsort()]] = np.arange(self._count, self._count + len(new))
-            self._count += len(new)
+            numbers[new[firsts[new].argsort()]] = np.arange(self.total, self.total + len(new))
+            self.total += len(new)
             self._known.append((distinct[new], numbers[new]))
             while len(self._known) > 1 and len(self._known[-2][0]) < 4 * len(self._known[-1][0]):
                 (small, small_numbers), (large, large_numbers) = self._known.pop(), self._known.pop()
@@ -121,16 +151,19 @@ class _Images:
                 self._known.append((np.insert(large, places, small), np.insert(large_numbers, places, small_numbers)))
         return numbers[inverse]
 
-    def count(self, runs: _Runs) -> None:
-        expected = np.arange(len(runs.starts)) + self._count - runs.continues
+    def count(self, runs: _Runs) -> int | None:
+        """Gives the first run whose image has come back, if any."""
+        expected = np.arange(len(runs.starts)) + self.total - runs.continues
         numbers = self.numbers(runs.hashes())
-        self.are_together &= bool((numbers == expected).all())
-        if self._count > len(self.rows):
-            self.rows = np.concatenate([self.rows, np.zeros(self._count, np.int64)])
+        back = numbers != expected
+        self.are_together &= not back.any()
+        if self.total > len(self.rows):
+            self.rows = np.concatenate([self.rows, np.zeros(self.total, np.int64)])
         np.add.at(self.rows, numbers, runs.lengths)
+        return int(back.argmax()) if back.any() else None
 
 
-def _from_runs(batches: Iterable[_Runs], schema: pa.Schema) -> Iterator[Chunk]:
+def _from_runs(batches: Iterable[_Runs], source: TableInput) -> Iterator[Chunk]:
     """Holds back each batch's last image, which the next batch may continue."""
     held: list[pa.Table] = []
     held_place = held_rows = 0
@@ -138,7 +171,7 @@ def _from_runs(batches: Iterable[_Runs], schema: pa.Schema) -> Iterator[Chunk]:
         starts = runs.starts[int(runs.continues) :]
         if len(starts) and held_rows + (cut := int(starts[-1])):
             own_starts = np.concatenate([np.zeros(int(held_rows > 0), np.int64), held_rows + starts[:-1]])
-            yield Chunk(pa.concat_tables([*held, runs.table.slice(0, cut)]), own_starts, held_place)
+            yield Chunk(_joined([*held, runs.table.slice(0, cut)]), own_starts, held_place)
             held, held_place, held_rows = (
                 [runs.table.slice(cut)],
                 runs.first_place + cut,
@@ -148,10 +181,15 @@ def _from_runs(batches: Iterable[_Runs], schema: pa.Schema) -> Iterator[Chunk]:
             held.append(runs.table)
             held_rows += runs.table.num_rows
     yield Chunk(
-        pa.concat_tables(held) if held else arrow.empty_table(schema),
+        _joined(held) if held else arrow.empty_table(source.schema),
         np.zeros(int(held_rows > 0), np.int64),
         held_place,
     )
+
+
+def _joined(tables: list[pa.Table]) -> pa.Table:
+    """A live input's types may have widened since the first."""
+    return pa.concat_tables([schemas.conform(table, tables[-1].schema, "the input") for table in tables])
 
 
 def _from_shuffled(source: TableInput, keys: Sequence[str], images: _Images) -> Iterator[Chunk]:
@@ -180,7 +218,7 @@ def _numbered(source: TableInput, keys: Sequence[str], images: _Images) -> Itera
     """About a bucket's worth of rows at a time, with their places as a last column, and their images' numbers."""
     tables: list[pa.Table] = []
     numbers: list[Array] = []
-    for runs in _runs(source.batches(), keys, source.name):
+    for runs in _runs(source.batches(), keys, source):
         places = np.arange(runs.table.num_rows) + runs.first_place
         tables.append(runs.table.append_column("\0place", arrow.from_numpy(places)))
         numbers.append(np.repeat(images.numbers(runs.hashes()), runs.lengths))

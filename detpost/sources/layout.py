@@ -62,7 +62,8 @@ def separate(arrays: dict[str, Array], name: str, settings: Settings) -> Dump:
         scores, labels = (a[..., 0] if a.shape == (images, rows, 1) else a for a in (scores, labels))
         if scores.shape != (images, rows) or labels.shape != (images, rows):
             raise DataError(
-                f"{shapes} and labels {list(arrays['labels'].shape)}. With labels, each box needs one score and one label"
+                f"{shapes} and labels {list(arrays['labels'].shape)}. With labels, "
+                "each box needs one score and one label"
             )
     if scores.shape != (images, rows) or boxes.ndim == 4:
         readings = {"last": scores, "first": scores.swapaxes(1, 2)} if scores.ndim == 3 else {}

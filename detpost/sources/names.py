@@ -15,14 +15,15 @@ NAMES = {
     "y2": "y2 ymax bottom bbox_bottom bbox_y2 box_y2 bbox_ymax box_ymax max_y ybr",
     "x": "x bbox_x box_x",
     "y": "y bbox_y box_y",
-    "cx": "cx xc xcenter center_x xcentre centre_x",
-    "cy": "cy yc ycenter center_y ycentre centre_y",
+    "cx": "cx xc xcenter center_x xcentre centre_x bbox_cx",
+    "cy": "cy yc ycenter center_y ycentre centre_y bbox_cy",
     "w": "w bb_width bbox_w bbox_width box_w box_width width",
     "h": "h bb_height bbox_h bbox_height box_h box_height height",
-    "score": "score scores conf confs confidence confidences prob probability detection_score",
-    "label": "label labels class classes cls class_id class_index category_id category label_id",
-    "name": "name class_name category_name label_name",
-    "image": "image_id img_id image_path image_file image_name filepath file_name path file image img",
+    "box": "bbox box boxes bboxes bounding_box bounding_boxes xyxy detection_boxes pred_boxes",
+    "score": "score scores conf confs confidence confidences prob probability detection_score detection_scores",
+    "label": "label labels class classes cls class_id class_index category_id category label_id detection_classes",
+    "name": "name class_name category_name label_name display_names",
+    "image": "image_id img_id image_path image_file image_name filepath file_name path file image img image_row",
     "frame": "frame frame_id frame_index frame_idx frame_number frame_num frame_no",
     "sequence": "video video_id video_name video_path camera camera_id cam sequence sequence_id seq clip clip_id",
     "rotation": "angle theta rotation x3 y3 x4 y4",
@@ -34,7 +35,15 @@ _BOX_FORMS = (
     (("cx", "cy", "w", "h"), "cxcywh"),
     (("x", "y", "w", "h"), None),
 )
-_X_FIRST_FORMAT = {Encoding.CORNERS: "xyxy", Encoding.CORNER_SIZE: "xywh", Encoding.CENTER_SIZE: "cxcywh"}
+COLUMNS = {  # what output calls the values of each format
+    "xyxy": ("x1", "y1", "x2", "y2"),
+    "yxyx": ("y1", "x1", "y2", "x2"),
+    "xywh": ("x1", "y1", "w", "h"),
+    "cxcywh": ("cx", "cy", "w", "h"),
+    "cycxhw": ("cy", "cx", "h", "w"),
+    "xxyy": ("x1", "x2", "y1", "y2"),
+}
+X_FIRST_FORMAT = {Encoding.CORNERS: "xyxy", Encoding.CORNER_SIZE: "xywh", Encoding.CENTER_SIZE: "cxcywh"}
 
 
 def normal(name: str) -> str:
@@ -76,6 +85,20 @@ def only(role: str, names: Sequence[str], chosen: Mapping[str, str], where: str)
     return found[0] if found else None
 
 
+def has_box(names: Sequence[str], chosen: Mapping[str, str]) -> bool:
+    present = set(map(normal, names))
+    roles = {role for role, name in chosen.items() if normal(name) in present} | set(map(role_of, names))
+    return any(roles >= set(form) for form, _ in _BOX_FORMS)
+
+
+def refuse_rotation(names: Sequence[str], chosen: Mapping[str, str], where: str) -> None:
+    if chosen.get("rotation") != "none" and (rotation := having("rotation", names)):
+        raise UsageError(
+            f"{where}: {rotation[0]!r} suggests rotated boxes, which detpost cannot suppress. "
+            "If the boxes are upright, give --column rotation=none"
+        )
+
+
 class Box(NamedTuple):
     columns: tuple[str, ...]  # x before y
     format: str  # xyxy, xywh or cxcywh
@@ -86,11 +109,7 @@ def find_box(
     names: Sequence[str], chosen: Mapping[str, str], override: str | None, where: str, bare: str | None = None
 ) -> Box:
     """`override` is a format given by flag, and `bare` the one to take for x, y, w and h without it."""
-    if rotation := having("rotation", names) if chosen.get("rotation") != "none" else []:
-        raise UsageError(
-            f"{where}: {rotation[0]!r} suggests rotated boxes, which detpost cannot suppress. "
-            "If the boxes are upright, give --column rotation=none"
-        )
+    refuse_rotation(names, chosen, where)
     forms = sorted(_BOX_FORMS, key=lambda form: -sum(role in chosen for role in form[0]))
     for roles, implied in forms:
         if not all(role in chosen or having(role, names) for role in roles):
@@ -107,10 +126,10 @@ def find_box(
         y_first = names.index(found[1]) < names.index(found[0])
         if order[0] == 1 and not y_first:  # the format says that these come y first, whatever their names
             found, y_first = [found[place] for place in order], True
-        return Box(tuple(found), _X_FIRST_FORMAT[encoding], y_first)
+        return Box(tuple(found), X_FIRST_FORMAT[encoding], y_first)
     raise UsageError(
         f"{where} has no complete box among: {', '.join(names)}. Name its columns, such as x1,y1,x2,y2 "
-        "or cx,cy,w,h, or map them with --column x1=COL,y1=COL,x2=COL,y2=COL"
+        "or cx,cy,w,h, on the first line with no title above them, or map them with --column x1=COL,y1=COL,..."
     )
 
 

@@ -1,32 +1,128 @@
 """From the inputs named on the command line to a source."""
 
-from detpost.errors import UsageError
-from detpost.io import arrays
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from detpost.errors import DataError, UsageError
+from detpost.io import arrays, listing
+from detpost.io.listing import Listed
 from detpost.settings import Settings
+from detpost.sources import names
 from detpost.sources.base import Source
 
 _FILE_SETTINGS = ("preset", "valid_count", "max_per_image", "priors", "images", "class_names", "category_ids")
 
 
-def open_source(
-    inputs: list[str], named: dict[str, str], settings: Settings, threads: int, coco: bool = False
-) -> tuple[Source, list[str]]:
-    """Gives the source, and every file that it reads."""
-    if not inputs and not named:
-        raise UsageError("there is no input. Name a boxes and a scores array, packed rows, or a table")
-    others = [value for name in _FILE_SETTINGS if isinstance(value := getattr(settings, name), str)]
-    read = [arrays.path_of(name) for name in (*inputs, *named.values(), *others)]
-    are_arrays = [arrays.is_array_file(name) for name in inputs]
-    if all(are_arrays):
+class Inputs(NamedTuple):
+    paths: list[str]
+    named: dict[str, str]  # the arrays given by --boxes, --scores and so on
+    kind: str | None  # --from
+
+
+@contextlib.contextmanager
+def opened(
+    inputs: Inputs, settings: Settings, threads: int, to: str | None = None
+) -> Iterator[tuple[Source, list[str]]]:
+    """Gives the source, and every file that it reads. `to` is the output's format."""
+    if not inputs.paths and not inputs.named:
+        raise UsageError("there is no input. Name a boxes and a scores array, packed rows, tables, or - for a pipe")
+    others = {name: value for name in _FILE_SETTINGS if isinstance(value := getattr(settings, name), str)}
+    piped = [*inputs.paths, *inputs.named.values(), *others.values()].count("-")
+    if piped > 1:
+        raise UsageError("standard input can be read only once. Save all but one of the inputs as files")
+    if piped and (sys.stdin is None or sys.stdin.isatty()):
+        raise UsageError("- reads standard input, but nothing is piped in. Name a file, or pipe one")
+    with contextlib.ExitStack() as cleanup:
+        # These formats are read by seeking, and a setting's file by its extension.
+        if piped and inputs.kind and (inputs.kind in ("parquet", "npy", "npz") or "-" in others.values()):
+            copy = cleanup.enter_context(_copy_of_stdin(inputs.kind))
+            paths = [copy if path == "-" else path for path in inputs.paths]
+            inputs = Inputs(paths, {role: copy if name == "-" else name for role, name in inputs.named.items()}, None)
+            settings = dataclasses.replace(settings, **{name: copy for name, value in others.items() if value == "-"})  # type: ignore[arg-type]
+        files = [listing.expand(path, any_extension=inputs.kind is not None) for path in inputs.paths]
+        named = {
+            role: listing.matching(name) if listing.is_pattern(name) else [Listed(name, name, {})]
+            for role, name in inputs.named.items()
+        }
+        read = [file.path for listed in (*files, *named.values()) for file in listed] + list(others.values())
+        yield _source(inputs, files, named, settings, threads, to), list(map(arrays.path_of, read))
+
+
+@contextlib.contextmanager
+def _copy_of_stdin(kind: str) -> Iterator[str]:
+    import shutil
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="detpost-") as folder:
+        path = os.path.join(folder, f"standard-input.{kind}")
+        try:
+            with open(path, "wb") as file:
+                shutil.copyfileobj(sys.stdin.buffer, file)
+        except OSError as error:
+            raise DataError(
+                f"cannot copy standard input to {folder}: {error.strerror}. Point TMPDIR elsewhere"
+            ) from None
+        yield path
+
+
+def _source(
+    inputs: Inputs,
+    files: list[list[Listed]],
+    named: dict[str, list[Listed]],
+    settings: Settings,
+    threads: int,
+    to: str | None,
+) -> Source:
+    every = [file for listed in files for file in listed]
+    others = [file.path for file in every if not arrays.is_array_file(file.path)]
+    if not others:
         from detpost.sources.arrays import ArraySource
         from detpost.sources.files import dump_files
 
-        return ArraySource(dump_files(inputs, named, settings), settings, threads, coco), read
-    if any(are_arrays) or named:
+        return ArraySource(dump_files(files, named, settings), settings, threads, to == "coco")
+    if len(others) < len(every) or named:
         raise UsageError(
-            f"{inputs[are_arrays.index(False)]} is not an .npy or .npz file, but other inputs are. Run them apart"
+            f"{others[0]} is not an .npy or .npz file, but other inputs are. Name only one kind, as in 'run/*.npy'"
         )
-    from detpost.io import tables
+    from detpost.io.readers import Reader, Reading
     from detpost.sources.tables import TableSource
 
-    return TableSource(tables.open_table(inputs[0]), settings, coco), read
+    is_single = len(every) == 1 and not every[0].partitions
+    keys = set(map(names.normal, settings.group_by or ()))
+    reader = Reader(
+        Reading(
+            kind=inputs.kind,
+            columns=_column_names(settings),
+            is_key=lambda name: names.normal(name) in keys or names.role_of(name) in ("image", "sequence"),
+            live=settings.grouped and is_single,
+            threads=threads,
+        )
+    )
+    if is_single:
+        return TableSource(reader.open(every[0].path), settings, to)
+    from detpost.io.datasets import Dataset
+
+    title = inputs.paths[0] + " and the other inputs" * (len(inputs.paths) > 1)
+    return TableSource(Dataset(title, every, reader), settings, to)
+
+
+def _column_names(settings: Settings) -> list[str | None] | None:
+    """Those of a text file with no header, with None for a column to skip."""
+    from detpost.sources import layout
+
+    if settings.header:
+        if "fields" in settings.typed and settings.fields:
+            raise UsageError("--fields names a text file's columns only with --no-header. To rename, give --column")
+        return None
+    widths = layout.parse_fields(settings.fields or ())
+    if not widths or None in widths.values():
+        raise UsageError("--no-header needs --fields with a name for each column, such as frame,_,x,y,w,h,score")
+    return [
+        None if layout.is_skipped(name) else name if width == 1 else f"{name}_{place}"
+        for name, width in widths.items()
+        for place in range(width or 0)
+    ]

@@ -1,5 +1,6 @@
 """Table input: chunks of images in, and their kept rows out, with every column as it was."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -13,13 +14,13 @@ from detpost.boxes import FORMATS, Array, for_kernels, from_corners
 from detpost.engines.contract import Engine
 from detpost.errors import DataError, UsageError
 from detpost.io import arrow
-from detpost.io.tables import TableInput
+from detpost.io.tables import MemoryInput, TableInput
 from detpost.io.writers import Piece
 from detpost.labels import Labels
 from detpost.report import count_block
 from detpost.rule import MOST_SCORES_IN_IMAGE, Block, Outcome, Rule
 from detpost.settings import Settings, flag
-from detpost.sources import base, grouping, roles
+from detpost.sources import base, grouping, nested, roles
 from detpost.sources.base import Kept, Result, Task
 from detpost.sources.grouping import Chunk
 
@@ -27,12 +28,20 @@ if TYPE_CHECKING:
     from detpost.images import Placement
 
 _ARRAYS_ONLY = ("priors", "valid_count", "dequantize")
+_USUAL_COLUMNS = pa.schema(
+    [
+        ("image", pa.int64()),
+        ("label", pa.int64()),
+        *((name, pa.float64()) for name in ("score", "x1", "y1", "x2", "y2")),
+    ]
+)
 
 
 class TableSource:
     results_are_small = False
 
-    def __init__(self, source: TableInput, settings: Settings, coco: bool = False) -> None:
+    def __init__(self, source: TableInput, settings: Settings, to: str | None = None) -> None:
+        """`to` is the output's format."""
         for name in _ARRAYS_ONLY:
             if getattr(settings, name) is not None:
                 raise UsageError(
@@ -41,32 +50,75 @@ class TableSource:
         if settings.emit == "padded" or settings.activation == "softmax":
             option = "--emit padded" if settings.emit == "padded" else "--activation softmax"
             raise UsageError(f"{option} is for arrays, and {source.name} is a table. Choose another")
-        self._source, self._settings = source, settings
-        self._roles = roles.find(source, settings)
+        if not source.schema.names:  # JSON with no records, which still gives the usual columns
+            source = MemoryInput(arrow.empty_table(_USUAL_COLUMNS), source.name)
+            settings = dataclasses.replace(settings, column=None, group_by=("image",))
+        self._source = source = nested.flattened(source, settings.column or {})
+        self._settings, self._to = settings, to
+        self._roles = found = roles.find(source, settings)
+        self._keys = self._image_keys()
         self._names, self._limits = base.class_names(settings), base.image_limits(settings)
-        self._rule = Rule(settings, FORMATS[self._roles.box.format][0], class_names=self._names)
+        self._rule = Rule(settings, FORMATS[found.box.format][0], class_names=self._names)
         self._originals = base.originals(settings)
         self._coco = None
-        if coco:
+        if to == "coco":
             from detpost.coco import CocoResults
 
-            if (len(self._roles.keys) != 1 and settings.images is None) or self._roles.label is None:
+            if (len(found.keys) != 1 and settings.images is None) or found.label is None:
                 raise UsageError(
                     "COCO results need one image id column and a label. Give --group-by COL and --column label=COL"
                 )
             self._coco = CocoResults(settings, None, from_arrays=False)
-        if settings.images is not None and len(self._roles.keys) > 1:
+        if settings.images is not None and len(found.keys) > 1:
             raise UsageError("--images matches one id or file name an image. Give one --group-by column")
-        self.is_brief = source.rows is not None and source.rows <= 2**15
+        # A live input's results must not wait behind blocks that have yet to come.
+        self.runs_inline = source.is_live or (source.rows is not None and source.rows <= 2**15)
+
+    def _image_keys(self) -> list[str]:
+        source, keys = self._source, self._roles.keys
+        if source.file_column is None or source.file_column in keys or self._settings.files == "together":
+            return keys
+        apart = [source.file_column, *keys]
+        if (
+            keys
+            and not self._settings.files
+            and grouping.count_images(source, keys) < grouping.count_images(source, apart)
+        ):
+            raise UsageError(
+                f"{source.name}: the same {','.join(keys)} occurs in several files. "
+                "Give --files together if it is the same image, or --files apart if not"
+            )
+        return apart
 
     def tasks(self) -> Iterator[Task]:
-        images = rows = 0
-        for chunk in grouping.chunks(self._source, self._roles.keys):
+        source, images, rows = self._source, 0, 0
+        for doubt in () if source.is_live else self._roles.doubts:
+            for table in source.batches(list(doubt.columns)):
+                doubt.see(table)
+                if not doubt.columns:
+                    break
+        if self._settings.grouped:
+            chunks = grouping.grouped_chunks(source, map(self._watched, source.batches()), self._keys)
+        else:
+            chunks = grouping.chunks(source, self._keys)
+        for chunk in chunks:
             rows += chunk.table.num_rows
             base.require_length(self._limits, images + len(chunk.starts), "--max-per-image", exactly=False)
-            yield partial(self._run, chunk, images, rows / self._source.rows if self._source.rows else 0.0)
+            yield partial(self._run, chunk, images, rows / source.rows if source.rows else 0.0)
             images += len(chunk.starts)
         base.require_length(self._limits, images, "--max-per-image", exactly=True)
+
+    def _watched(self, table: pa.Table) -> pa.Table:
+        """A live input is checked as it comes. Its first boxes and scores may be whole only by chance."""
+        if not self._source.is_live:
+            return table
+        for doubt in self._roles.doubts:
+            doubt.see(table)
+        measured = (*self._roles.box.columns, self._roles.score)
+        fields = [
+            field.with_type(_fractional(field.type)) if field.name in measured else field for field in table.schema
+        ]
+        return table.cast(pa.schema(fields)) if self._source.types_are_guessed else table
 
     def _run(self, chunk: Chunk, first_image: int, share_done: float, engine: Engine) -> Result:
         table, where, found = chunk.table, self._source.name, self._roles
@@ -76,17 +128,19 @@ class TableSource:
         spans = np.zeros((len(chunk.starts), 3), np.int64)
         spans[:, 1], spans[:, 2] = chunk.starts, np.append(chunk.starts[1:], table.num_rows)[: len(spans)]
 
-        def numbers(name: str) -> Array:
-            return for_kernels(arrow.numbers(table[name], f"{where}: column {name!r}"))
+        scores = np.zeros(table.num_rows, np.float32)
+        if found.score is not None:
+            scores = arrow.numbers(table[found.score], f"{where}: column {found.score!r}")
 
         def locate(image: int, row: int) -> str:
+            place = self._source.describe(int(chunk.places_of(np.array([row]))[0]))
             key = "/".join(str(table[name][row].as_py()) for name in found.keys)
-            return f"{self._source.describe(int(chunk.places_of(np.array([row]))[0]))}{f', image {key}' * bool(found.keys)}"
+            return f"{place}, image {key}" if found.keys else place
 
         placement = self._originals.by_key(self._ids(table, chunk).tolist()) if self._originals else None
         block = Block(
-            tuple(map(numbers, found.box.columns)),
-            numbers(found.score),
+            tuple(map(for_kernels, found.box.read(table, partial(locate, 0)))),
+            scores,
             spans,
             locate,
             None if found.label is None else _labels(table[found.label], f"{where}: column {found.label!r}", locate),
@@ -100,9 +154,9 @@ class TableSource:
         return Result(piece, count_block(outcome.tallies, table.num_rows), outcome.seconds, share_done)
 
     def _ids(self, table: pa.Table, chunk: Chunk) -> Array:
-        if not self._roles.keys:
+        if not self._keys:
             return np.full(len(chunk.starts), self._source.name, object)
-        heads = arrow.plain(table[self._roles.keys[0]]).take(arrow.from_numpy(chunk.starts))
+        heads = arrow.plain(table[self._keys[-1]]).take(arrow.from_numpy(chunk.starts))
         return (
             arrow.numbers(heads)
             if arrow.is_number(heads.type)
@@ -121,39 +175,43 @@ class TableSource:
         found, index = self._roles, chunk.places_of(kept.rows)
         if self._settings.emit == "indices":
             return base.indices(kept, kept.images + first_image, index)
-        changed: dict[str, Array] = {}
-        if self._coco or placement or self._settings.flipped == "sort":
+        rows, box, changed = arrow.take(table, kept.rows), found.box, {}
+        scores = outcome.scores[kept.positions] if self._coco or self._settings.activation != "none" else None
+        if self._coco or placement or (self._settings.flipped == "sort" and box.format == "xyxy"):
             boxes = outcome.boxes.take(kept.positions, axis=0)
             if placement:
                 boxes = placement.to_original(boxes.reshape(-1, 2, 2), kept.images).reshape(-1, 4)
-            if self._coco:
+            if self._coco and scores is not None:
                 ids = self._ids(table, chunk) if placement is None or placement.ids is None else placement.ids
-                columns = self._coco.columns(ids, kept.images, kept.labels, boxes, outcome.scores[kept.positions])
-                if not placement and found.box.format == "xywh":  # as they were, with no rounding through corners
-                    columns["bbox"] = np.stack(
-                        [arrow.numbers(table[name])[kept.rows] for name in found.box.columns], axis=1
-                    )
+                columns = self._coco.columns(ids, kept.images, kept.labels, boxes, scores)
+                if not placement and box.format == "xywh":  # as they were, with no rounding through corners
+                    columns["bbox"] = np.stack(box.read(rows), axis=1)
                 return columns
-            if placement or found.box.format == "xyxy":
-                changed = dict(zip(found.box.columns, from_corners(boxes, found.box.format).T, strict=True))
+            sides = list(from_corners(boxes, box.format).T)
             if not placement:  # sorting only swaps values, so their types stay
-                changed = {
-                    name: values.astype(arrow.numbers(table[name][:0]).dtype) for name, values in changed.items()
-                }
-        if self._settings.activation != "none":
-            changed[found.score] = outcome.scores[kept.positions]
+                sides = [new.astype(old.dtype) for new, old in zip(sides, box.read(table), strict=True)]
+            changed = box.rewritten(rows, sides)
+        if scores is not None and found.score is not None:
+            changed[found.score] = arrow.from_numpy(scores)
         if "index" not in table.column_names:
-            changed["index"] = index
+            changed["index"] = arrow.from_numpy(index)
         if self._names and "name" not in table.column_names:
-            changed["name"] = base.look_up(self._names, kept.labels, "--class-names")
-        rows = arrow.take(table, kept.rows)
-        for name, values in changed.items():
-            column, place = arrow.from_numpy(values), rows.schema.get_field_index(name)
+            changed["name"] = arrow.from_numpy(base.look_up(self._names, kept.labels, "--class-names"))
+        for name, column in changed.items():
+            place = rows.schema.get_field_index(name)
             rows = rows.append_column(name, column) if place < 0 else rows.set_column(place, name, column)
         # pandas' note on its index would describe rows that are gone.
-        return rows.replace_schema_metadata(
-            {k: v for k, v in (rows.schema.metadata or {}).items() if k != b"pandas"} or None
-        )
+        notes = {key: value for key, value in (rows.schema.metadata or {}).items() if key != b"pandas"}
+        rows = rows.replace_schema_metadata(notes or None)
+        return box.flattened(rows) if self._to in ("csv", "terminal") else rows
+
+
+def _fractional(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_fractional(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_fractional(kind.value_type))
+    return pa.float64() if pa.types.is_integer(kind) else kind
 
 
 def _labels(stored: pa.ChunkedArray, where: str, locate: Callable[[int, int], str]) -> Labels:

@@ -70,7 +70,8 @@ def test_the_stored_bytes_of_a_quantised_model_give_the_same_result(cli, path):
     scale = float(np.abs(dump["loc"]).max() / np.round(np.abs(dump["loc"]).max() / steps.min()))
     zero = int(np.round(-dump["loc"].min() / scale))
     found = cli.table(
-        f"nms loc.npy conf.npy --preset ssd-mobilenet --dequantize boxes={scale},{zero} --dequantize scores=0.00390625,-128",
+        f"nms loc.npy conf.npy --preset ssd-mobilenet --dequantize boxes={scale},{zero} "
+        "--dequantize scores=0.00390625,-128",
         loc=np.round(dump["loc"] / scale + zero).astype(np.uint8),
         conf=(dump["conf"] * 256 - 128).astype(np.int8),
     )

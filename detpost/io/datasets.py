@@ -1,0 +1,74 @@
+"""Several table files as one."""
+
+import bisect
+import re
+from collections.abc import Iterator, Sequence
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from detpost.io import arrow, schemas
+from detpost.io.listing import Listed
+from detpost.io.readers import Reader
+from detpost.io.tables import BATCH_BYTES, BATCH_ROWS, TableInput
+
+
+class Dataset(TableInput):
+    def __init__(self, name: str, files: list[Listed], reader: Reader) -> None:
+        self.name, self._members = name, [reader.open(file.path) for file in files]
+        filled = [member for member in self._members if member.rows != 0] or self._members
+        self.schema = schemas.unify((member.schema for member in filled), name)
+        self.is_coco = all(member.is_coco for member in filled)
+        counts = [member.rows for member in self._members if member.rows is not None]
+        self.rows = sum(counts) if len(counts) == len(files) else None
+        keys = dict.fromkeys(key for file in files for key in file.partitions)
+        self._constants = {
+            unquote(key): _partition_values([file.partitions.get(key) for file in files]) for key in keys
+        }
+        self.partitions = list(self._constants)
+        if len({file.source for file in files}) > 1:
+            self.file_column = "source_file" if "source" in (*self.schema.names, *self.partitions) else "source"
+            self._constants[self.file_column] = arrow.from_strings([file.source for file in files])
+        for key, values in self._constants.items():
+            if key not in self.schema.names:
+                self.schema = self.schema.append(pa.field(key, values.type))
+        self._starts: list[int] = []  # of the members read so far
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        schema = self.schema if columns is None else pa.schema(map(self.schema.field, columns))
+        waiting: list[pa.Table] = []  # small files are joined, since each batch has a fixed cost
+        place = rows = size = 0
+        for number, member in enumerate(self._members):
+            if number == len(self._starts):
+                self._starts.append(place)
+            own = [name for name in schema.names if name in member.schema.names]
+            # One column is read even if none is wanted, for the number of rows.
+            for table in member.batches(own or member.schema.names[:1]) if member.rows != 0 else ():
+                same = arrow.from_numpy(np.full(table.num_rows, number))
+                for key in self._constants.keys() - member.schema.names:
+                    table = table.append_column(key, self._constants[key].take(same))
+                waiting.append(schemas.conform(table, schema, member.name))
+                place, rows, size = place + table.num_rows, rows + table.num_rows, size + table.nbytes + 4096
+                if rows >= BATCH_ROWS // 2 or size >= BATCH_BYTES:
+                    yield pa.concat_tables(waiting)
+                    waiting, rows, size = [], 0, 0
+        if waiting:
+            yield pa.concat_tables(waiting)
+
+    def describe(self, place: int) -> str:
+        number = bisect.bisect_right(self._starts, place) - 1
+        return self._members[number].describe(place - self._starts[number])
+
+
+def _partition_values(texts: list[str | None]) -> pa.Array:
+    """Whole numbers if all are written as such, and otherwise text."""
+    values = [None if text in (None, "__HIVE_DEFAULT_PARTITION__") else unquote(str(text)) for text in texts]
+    column = arrow.from_strings([value or "0" * (value is None) for value in values])
+    if all(value is None or re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value) for value in values):
+        column = column.cast(pa.int64())
+    return (
+        column
+        if None not in values
+        else column.take(pa.array([None if v is None else i for i, v in enumerate(values)], pa.int64()))
+    )
