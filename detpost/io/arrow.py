@@ -31,6 +31,21 @@ def from_strings(texts: list[str]) -> pa.Array:
     )
 
 
+def from_records(records: list[Any], where: str) -> pa.Table:
+    """With every key that any record has."""
+    if not all(isinstance(record, dict) for record in records):
+        raise DataError(f"{where}: each detection must be a JSON object, with names for its values")
+    columns = {}
+    for key in dict.fromkeys(key for record in records for key in record):
+        try:
+            columns[key] = pa.array([record.get(key) for record in records])
+        except (pa.ArrowException, OverflowError, RecursionError, UnicodeError) as error:
+            raise DataError(
+                f"{where}: the values of {key!r} do not share one type ({error}). Make them alike"
+            ) from None
+    return pa.table(columns)
+
+
 def to_table(columns: Any) -> pa.Table:
     if isinstance(columns, dict):
         return pa.Table.from_arrays([from_numpy(values) for values in columns.values()], list(columns))

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from detpost.errors import DataError
 from detpost.io import arrow, schemas
+from detpost.io.text import parse_json
 
 BLOCK_BYTES = 2**22
 LONGEST_ROW = 2**26
@@ -111,20 +112,31 @@ def _narrowest(texts: pa.Array, is_key: bool) -> pa.Array:
     """Numbers, unless that would lose something: `007`, a 20-digit id or the key `1.10` stay text."""
     if texts.null_count == len(texts):
         return pa.nulls(len(texts))
-    trimmed = pc.ascii_trim_whitespace(texts)
-    for kind in (pa.int64(),) if is_key else (pa.int64(), pa.float64()):
+    for kind in (pa.int64(), pa.float64()):
+        if (numbers := _cast(texts, kind)) is not None:
+            if kind == pa.int64():
+                return numbers
+            if is_key and pc.all(pc.ends_with(texts, ".0")).as_py():  # pandas' way with whole numbers
+                return _narrowest(pc.utf8_slice_codeunits(texts, 0, -2), is_key)
+            values = arrow.numbers(numbers)
+            is_exact = not (np.abs(values) > 2**53).any() or pc.any(pc.match_substring_regex(texts, "[.eEfF]")).as_py()
+            return numbers if is_exact and not is_key else texts
+    return texts
+
+
+def _cast(texts: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    for trim in (False, True):
         try:
-            trimmed[:64].cast(kind)  # a cast that fails is slow, so fail on a few
-            numbers = trimmed.cast(kind)
+            (pc.ascii_trim_whitespace(texts[:64]) if trim else texts[:64]).cast(kind)  # failing is slow, so try a few
+            texts = pc.ascii_trim_whitespace(texts) if trim else texts
+            numbers = texts.cast(kind)
         except pa.ArrowInvalid:
             continue
-        if kind == pa.int64():
-            exact = numbers.cast(pa.string()).equals(trimmed)
-        else:
-            exact = not pc.any(pc.match_substring_regex(trimmed, r"^[-+]?(0\d|\d{17,}$)")).as_py()
-        if exact:
-            return numbers
-    return texts
+        offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
+        data, starts = np.frombuffer(texts.buffers()[2], np.uint8), offsets[:-1][np.diff(offsets) > 1]
+        second = data[starts[data[starts] == ord("0")] + 1]
+        return numbers if np.isin(second, list(b".eE")).all() else None  # a leading zero marks an id
+    return None
 
 
 def json_parser(name: str) -> Parser:
@@ -142,7 +154,17 @@ def json_parser(name: str) -> Parser:
         # pyarrow's parser recurses without a limit. Brackets in strings are only ruled out if it matters.
         if _depth(block) > DEEPEST_NESTING and _depth(re.sub(rb'"(?:[^"\\]|\\.)*+"', b"", block)) > DEEPEST_NESTING:
             raise DataError(f"{name} nests more than {DEEPEST_NESTING} levels deep, or has unclosed brackets. Fix it")
-        table = pyarrow.json.read_json(pa.BufferReader(block), read)
+        try:
+            table = pyarrow.json.read_json(pa.BufferReader(block), read)
+        except pa.ArrowInvalid:
+            # Python writes NaN and Infinity, which only its own parser takes. It also says better what is wrong.
+            remedy = "Each line must be one whole object"
+            records = [
+                parse_json(line, f"{name}: the line {line[:60].decode(errors='ignore')!r}", remedy)
+                for line in block.splitlines()
+                if line.strip()
+            ]
+            return arrow.from_records(records, name)
         schema = pa.schema([field.with_type(_dates_as_text(field.type)) for field in table.schema])
         if schema != table.schema:  # pyarrow turns text that looks like a date into a timestamp
             table = pyarrow.json.read_json(pa.BufferReader(block), read, pyarrow.json.ParseOptions(schema))

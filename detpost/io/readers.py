@@ -151,21 +151,15 @@ class _Stream:
 
 def _coco(stream: _Stream, name: str) -> TableInput:
     records = parse_json(stream.read(), name, "For one object a line, name it .jsonl or give --from jsonl")
-    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+    if not isinstance(records, list):
         what = (
             "COCO annotations, which go with --images"
             if isinstance(records, dict) and "images" in records
             else "other JSON"
         )
         raise DataError(f"{name} holds {what}. Detections must be a list of objects, or JSON lines with --from jsonl")
-    columns = {}
-    for key in dict.fromkeys(chain.from_iterable(records)):
-        try:
-            columns[key] = pa.array([record.get(key) for record in records])
-        except (pa.ArrowException, OverflowError, RecursionError) as error:
-            raise DataError(f"{name}: the values of {key!r} do not share one type ({error}). Make them alike") from None
-    found = tables.MemoryInput(pa.table(columns), name)
-    found.is_coco = columns.keys() >= {"image_id", "category_id", "bbox"}
+    found = tables.MemoryInput(arrow.from_records(records, name), name)
+    found.is_coco = set(found.schema.names) >= {"image_id", "category_id", "bbox"}
     return found
 
 

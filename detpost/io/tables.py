@@ -9,7 +9,7 @@ import pyarrow as pa
 from detpost.errors import DataError, DetpostError
 
 BATCH_ROWS = 2**17
-BATCH_BYTES = 2**24
+BATCH_BYTES = 2**23
 
 
 @contextlib.contextmanager
@@ -109,7 +109,7 @@ class ArrowFileInput(TableInput):
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         with reading(self.name, "Arrow"), pa.OSFile(self.name) as file:
             reader = pa.ipc.open_file(file)
-            if file.size() > reader.num_record_batches * 4 * BATCH_BYTES:  # too large to read whole
+            if file.size() > reader.num_record_batches * 8 * BATCH_BYTES:  # too large to read whole
                 reader = pa.ipc.open_file(pa.memory_map(self.name))
             for number in range(reader.num_record_batches):
                 batch = reader.get_batch(number)

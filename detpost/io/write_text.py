@@ -93,8 +93,8 @@ def _json_values(column: Any) -> pa.Array:
         column = column.cast(pa.float32()) if pa.types.is_float16(kind) else column
         texts = column.cast(pa.string())
         if not np.isfinite(arrow.numbers(column.drop_null())).all():
-            # JSON has no such numbers; these are the spellings that Python, pyarrow and jq read.
-            texts = pc.replace_substring(pc.replace_substring(texts, "inf", "Infinity"), "nan", "NaN")
+            # JSON has no such numbers. NaN counts as missing, and infinity takes the spelling of Python and jq.
+            texts = pc.replace_substring(pc.replace_substring(texts, "inf", "Infinity"), "nan", "null")
     elif arrow.is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
         texts = column.cast(pa.string())
     elif arrow.is_list(kind):

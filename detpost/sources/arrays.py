@@ -63,7 +63,11 @@ class ArraySource:
         self._limited = limit <= 4096
         self._padded_length = self._pad_to(limit) if settings.emit == "padded" else 0
         self.results_are_small = self._limited and first.classes is not None and not first.carried
-        self.runs_inline = len(files) == 1 and first.scores.size <= (2**15 if first.classes is None else 2**21)
+        # Small dumps are mostly Python's work, for which threads would only queue on the GIL.
+        samples = [first, *(file.open() for file in files[1:][:: len(files) // 4 + 1])]
+        self.runs_inline = all(
+            dump.scores.size <= (2**15 if first.classes is None else 2**21 // len(samples)) for dump in samples
+        )
 
     def tasks(self) -> Iterator[Task]:
         images = 0

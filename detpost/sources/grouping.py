@@ -136,14 +136,16 @@ class _Images:
         self.total = 0
 
     def numbers(self, hashes: Array) -> Array:
-        distinct, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
+        inverse, listed = arrow.codes(arrow.from_numpy(hashes))
+        distinct = arrow.numbers(listed)
         numbers = np.full(len(distinct), -1)
         for known, known_numbers in self._known:
             places = known.searchsorted(distinct).clip(max=len(known) - 1)
             numbers = np.where(known[places] == distinct, known_numbers[places], numbers)
         if len(new := np.flatnonzero(numbers < 0)):
-            numbers[new[firsts[new].argsort()]] = np.arange(self.total, self.total + len(new))
+            numbers[new] = np.arange(self.total, self.total + len(new))
             self.total += len(new)
+            new = new[distinct[new].argsort()]
             self._known.append((distinct[new], numbers[new]))
             while len(self._known) > 1 and len(self._known[-2][0]) < 4 * len(self._known[-1][0]):
                 (small, small_numbers), (large, large_numbers) = self._known.pop(), self._known.pop()
@@ -204,8 +206,9 @@ def _from_shuffled(source: TableInput, keys: Sequence[str], images: _Images) -> 
             if bucket_of is None:
                 bucket_rows = max(1, BUCKET_BYTES * table.num_rows // table.nbytes)
                 bucket_of = (images.rows.cumsum() - images.rows) // bucket_rows
+                bucket_of = bucket_of.astype(np.min_scalar_type(bucket_of.max()))  # a radix sort up to 16 bits
             order = bucket_of[numbers].argsort(kind="stable")
-            table, buckets = arrow.take(table, order), bucket_of[numbers[order]]
+            table, buckets = arrow.take(table.combine_chunks(), order), bucket_of[numbers[order]]
             for start, stop in pairwise([0, *(np.flatnonzero(np.diff(buckets)) + 1).tolist(), len(order)]):
                 tickets.setdefault(int(buckets[start]), []).append(spool.put(table.slice(start, stop - start)))
         for bucket in sorted(tickets):

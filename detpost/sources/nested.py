@@ -8,7 +8,7 @@ import pyarrow as pa
 from detpost.boxes import Array
 from detpost.errors import DataError
 from detpost.io import arrow
-from detpost.io.tables import BATCH_BYTES, TableInput
+from detpost.io.tables import BATCH_BYTES, TableInput, in_batches
 from detpost.sources import names
 
 ROW_KEY = "image_row"  # numbers the input's rows, where nothing else names their images
@@ -80,7 +80,7 @@ class _Flattened(TableInput):
         for tables in ([self._first], self._unread) if self.is_live else (self._source.batches(),):
             for table in tables:
                 for flat in self._flatten(table, place):
-                    yield flat if columns is None else flat.select(columns)
+                    yield from in_batches(flat, columns)
                 place += table.num_rows
 
     def describe(self, place: int) -> str:

@@ -66,6 +66,10 @@ def test_ids_that_only_look_alike_are_never_merged(cli, ids):
     assert cli.columns("nms -", stdin=text)["image"] == ids
 
 
+def test_whole_ids_that_pandas_wrote_with_a_point_are_numbers(cli):
+    assert cli.columns("nms -", stdin="image,score,x1,y1,x2,y2\n7.0,1,0,0,1,1\n")["image"] == [7]
+
+
 def test_types_may_change_late_in_a_file(cli, monkeypatch):
     monkeypatch.setattr("detpost.io.lines.BLOCK_BYTES", 64)
     rows = [f"{n},1,0,0,1,1," for n in range(30)] + ['007,0.5,0,0,1.5,1,"two\nlines"']
@@ -83,6 +87,8 @@ def test_json_as_people_save_it(cli):
     dated = [record | {"taken": "2024-01-02"} for record in RECORDS]
     Path("rows.jsonl.gz").write_bytes(gzip.compress(("\ufeff" + "\r\n\r\n".join(map(json.dumps, dated))).encode()))
     assert cli.columns("nms rows.jsonl.gz --box-format xywh")["taken"] == ["2024-01-02"] * 2
+    lines = "\n".join(json.dumps(record | {"depth": np.nan, "score": np.inf}) for record in RECORDS)
+    assert cli.columns("nms - --from jsonl --box-format xywh", stdin=lines)["score"] == [np.inf] * 2
     assert cli.ok("nms - --from coco --to coco", stdin="[]").stdout == "[]\n"
     assert "Give --from jsonl" in cli.error("nms -", 2, stdin=json.dumps(RECORDS[0]))
     assert "COCO annotations" in cli.error("nms - --from coco", stdin='{"images": []}')
