@@ -21,6 +21,8 @@ KERNELS = [
     "kept",
     "sweep",
     "walk",
+    "soften",
+    "fuse",
     "strips",
     "settle",
     "tile",

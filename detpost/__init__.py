@@ -5,10 +5,20 @@ from typing import TYPE_CHECKING
 from detpost.errors import DataError, DetpostError, EngineError, UsageError
 
 if TYPE_CHECKING:
-    from detpost.api import filter_table, nms, prior_boxes
+    from detpost.api import Detections, filter_table, nms, prior_boxes, suppress
 
 __version__ = "0.1.0"
-__all__ = ["DataError", "DetpostError", "EngineError", "UsageError", "filter_table", "nms", "prior_boxes"]
+__all__ = [
+    "DataError",
+    "Detections",
+    "DetpostError",
+    "EngineError",
+    "UsageError",
+    "filter_table",
+    "nms",
+    "prior_boxes",
+    "suppress",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -1,7 +1,7 @@
 """The Python interface, on the same rule, sources and engines as the command."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from detpost.engines.contract import Engine
 from detpost.engines.cpu import CpuEngine
 from detpost.errors import DataError, UsageError
 from detpost.report import Report
-from detpost.rule import Block, Rule
+from detpost.rule import Block, Outcome, Rule
 from detpost.settings import PriorSettings, flag, resolve
 from detpost.sources import base
 from detpost.threads import available_cores
@@ -107,19 +107,76 @@ def nms(boxes: Any, scores: Any, labels: Any = None, **settings: Any) -> Any:
         boxes, scores = _on_host(boxes, "boxes"), _on_host(scores, "scores")
     if labels is not None:
         labels = _on_host(labels, "labels")
+    if (direct := _directly(plan, boxes, scores, labels)) is None:
+        return _through_source(plan, boxes, scores, labels)["index"]
+    outcome, codes = direct
+    if plan.settings.order == "score":
+        return outcome.rows[outcome.kept]
+    return base.arrange(outcome, codes, plan.settings.order).rows
+
+
+class Detections(NamedTuple):
+    rows: Array  # int64: each one's row in the input; for a merged box, that of its best member
+    boxes: Array  # [K, 4] as x1, y1, x2, y2
+    scores: Array
+    labels: Array
+    merged: Array  # how many input boxes each stands for
+
+
+def suppress(boxes: Any, scores: Any, labels: Any = None, models: Any = None, **settings: Any) -> Detections:
+    """Like `nms` on host arrays, but with the boxes and scores that the `method` setting gives.
+
+    For `method="wbf"`, `models` numbers each box's model from 0, and `weights` has a weight for each.
+
+    >>> suppress([[0, 0, 10, 10], [1, 0, 11, 10]], [0.9, 0.6], method="average").boxes.round(1).tolist()
+    [[0.4, 0.0, 10.4, 10.0]]
+    """
+    boxes, scores = _on_host(boxes, "boxes"), _on_host(scores, "scores")
+    labels = None if labels is None else _on_host(labels, "labels")
+    if models is not None:
+        models = _on_host(models, "models")
+        if models.shape != scores.shape[:1] or models.dtype.kind not in "iu":
+            raise DataError(f"models is {models.dtype} {list(models.shape)}, but must hold a whole number for each box")
+        if settings.get("weights") is None:
+            settings["weights"] = (1,) * (int(models.max(initial=0)) + 1)
+    plan: _Plan = _remembered(_plan, settings)
+    if models is not None:
+        models = base.model_numbers(models, plan.settings, "models")
+    if (direct := _directly(plan, boxes, scores, labels, models)) is None:
+        found = _through_source(plan, boxes, scores, labels, models)
+        corners = np.column_stack([found[side] for side in ("x1", "y1", "x2", "y2")])
+        return Detections(
+            found["index"], corners, found["score"], found["label"], found.get("merged", np.ones_like(found["index"]))
+        )
+    outcome, kept = direct[0], base.arrange(*direct, plan.settings.order)
+    merged = outcome.merges.sums(None, kept.positions) if outcome.merges else np.ones_like(kept.rows)
+    return Detections(kept.rows, outcome.boxes[kept.positions], outcome.scores[kept.positions], kept.labels, merged)
+
+
+def _directly(
+    plan: _Plan, boxes: Array, scores: Array, labels: Array | None, models: Array | None = None
+) -> tuple[Outcome, label_codes.Labels | None] | None:
+    """The usual call, without a source's overhead. Gives None for any other."""
     shape = scores.shape
     fits = len(shape) == 1 and boxes.shape == (shape[0], 4) and (labels is None or labels.shape == shape)
     if not (plan.is_direct and fits and boxes.dtype.kind in "fiu" and scores.dtype.kind in "fiu"):
-        return _through_source(plan, boxes, scores, labels)
+        return None
+    if models is None and plan.settings.method == "wbf":
+        return None
     sides, (x1, y1, x2, y2) = for_kernels(boxes).T, plan.order
     codes = None if labels is None else label_codes.encode(labels, "labels")
-    block = Block((sides[x1], sides[y1], sides[x2], sides[y2]), scores, _one_span(shape[0]), _locate, codes)
-    outcome = plan.rule.apply(block, plan.engine)
-    return (
-        outcome.rows[outcome.kept]
-        if plan.settings.order == "score"
-        else base.arrange(outcome, codes, plan.settings.order).rows
+    block = Block(
+        (sides[x1], sides[y1], sides[x2], sides[y2]),
+        scores,
+        _one_span(shape[0]),
+        _locate,
+        codes,
+        None,
+        None,
+        None,
+        models,
     )
+    return plan.rule.apply(block, plan.engine), codes
 
 
 def _on_device(array: Any) -> bool:
@@ -151,13 +208,16 @@ def _on_the_device(plan: _Plan, *arrays: Any) -> Any:
     return plan.resident.apply(*arrays)
 
 
-def _through_source(plan: _Plan, boxes: Array, scores: Array, labels: Array | None) -> Array:
+def _through_source(
+    plan: _Plan, boxes: Array, scores: Array, labels: Array | None, models: Array | None = None
+) -> dict[str, Array]:
     from detpost.sources import layout
     from detpost.sources.arrays import ArraySource
     from detpost.sources.files import DumpFile
 
     arrays = {"boxes": boxes, "scores": scores} | ({} if labels is None else {"labels": labels})
     dump = layout.separate(arrays, "the input", plan.settings)
+    dump.models = None if models is None else models[None]
     if len(dump.scores) != 1:
         raise DataError(f"detpost.nms takes one image, but boxes have shape {list(boxes.shape)}. Call it for each")
     if (dump.classes or 1) > 1 and not plan.settings.best_class:
@@ -166,8 +226,8 @@ def _through_source(plan: _Plan, boxes: Array, scores: Array, labels: Array | No
             "Pass best_class=True, or one score and label a row"
         )
     (task,) = ArraySource([DumpFile("", lambda: dump)], plan.settings, plan.threads).tasks()
-    rows: Array = task(plan.engine).piece["index"]
-    return rows
+    columns: dict[str, Array] = task(plan.engine).piece
+    return columns
 
 
 def filter_table(table: "pa.Table", **settings: Any) -> "pa.Table":
@@ -189,7 +249,7 @@ def filter_table(table: "pa.Table", **settings: Any) -> "pa.Table":
     resolved = pipeline.settings_from(settings)
     threads = resolved.threads or available_cores()
     source = TableSource(MemoryInput(table), resolved)
-    with pipeline.running(source, choice.choose(resolved.engine, threads), threads, Report()) as pieces:
+    with pipeline.running(source, pipeline.engine_for(resolved, threads), threads, Report()) as pieces:
         return pa.concat_tables(map(arrow.to_table, pieces))
 
 

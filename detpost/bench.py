@@ -29,6 +29,8 @@ def compare_engines(inputs: opening.Inputs, settings: Settings, repeat: int) -> 
     engines: list[Engine] = [CpuEngine(threads)]
     about = {"cpu": f"{threads} threads, {kernels.BUILD} kernels"}
     try:
+        if option := pipeline.cpu_only(settings):
+            raise EngineError(f"{option} runs only on the CPU")
         engines.append(gpu := choice.open_gpu())
         about["gpu"] = f"{gpu.card}, started in {gpu.seconds.pop('gpu_start'):.2f} s"
     except EngineError as error:

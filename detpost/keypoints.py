@@ -1,15 +1,10 @@
-"""Moving carried keypoints along with their boxes."""
-
-from typing import TYPE_CHECKING
+"""Reading carried keypoints as points."""
 
 import numpy as np
 
 from detpost.boxes import Array, working_type
 from detpost.errors import UsageError
 from detpost.settings import Settings
-
-if TYPE_CHECKING:
-    from detpost.images import Placement
 
 
 def point_size(values: Array, settings: Settings) -> int:
@@ -25,15 +20,8 @@ def point_size(values: Array, settings: Settings) -> int:
     return fitting[0]
 
 
-def moved(
-    values: Array,
-    settings: Settings,
-    y_first: bool,
-    priors: Array | None,
-    placement: "Placement | None",
-    images: Array,
-) -> Array:
-    """Keypoints decoded against their `priors` and mapped back, x before y. A third value stays as it is."""
+def decoded(values: Array, settings: Settings, y_first: bool, priors: Array | None) -> Array:
+    """[boxes, points, 2 or 3] with x before y, as offsets from any `priors`. A third value stays as it is."""
     size = point_size(values, settings)
     points = values.astype(working_type(values.dtype)).reshape(
         len(values), int(np.prod(values.shape[1:])) // size, size
@@ -41,5 +29,5 @@ def moved(
     places = points[..., 1::-1] if y_first else points[..., :2]
     if priors is not None:
         places = places * priors[:, None, 4:6] * priors[:, None, 2:4] + priors[:, None, :2]
-    points[..., :2] = places if placement is None else placement.to_original(places, images)
-    return points.reshape(values.shape)
+    points[..., :2] = places
+    return points

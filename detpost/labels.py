@@ -10,6 +10,7 @@ from detpost.errors import DataError, UsageError
 from detpost.settings import Settings
 
 MATRIX_SCORE_THRESHOLD = 0.05
+SOFT_SCORE_THRESHOLD = 0.001
 _LARGEST_OWN_CODE = 4095
 
 
@@ -56,6 +57,8 @@ class Floors:
         self.threshold = settings.score_threshold
         if columns is not None and "score_threshold" not in settings.stated:
             self.threshold = MATRIX_SCORE_THRESHOLD
+        if settings.method.startswith("soft") and settings.score_threshold is None:
+            self.threshold = 0 if "score_threshold" in settings.typed else SOFT_SCORE_THRESHOLD
         self.background = settings.background
         if columns is not None and self.background is not None:
             self.background = self._number("--background", str(self.background + columns * (self.background < 0)))

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from detpost import kernels
+from detpost import kernels, methods
 from detpost.boxes import Array, Encoding, Flag, Flipped, for_kernels, working_type
-from detpost.engines.contract import NO_LIMIT, Batch, Engine
+from detpost.engines.contract import NO_LIMIT, Batch, Engine, Variant
 from detpost.errors import DataError
 from detpost.labels import Floors, Labels
 from detpost.settings import Settings
@@ -28,6 +28,7 @@ class Block(NamedTuple):
     objectness: Array | None = None
     limits: Array | None = None  # int64, one an image, in place of the settings' own
     bounds: Array | None = None  # float64 [images, 4] to clip to before NMS
+    models: Array | None = None  # for fusion, which model each row is from
 
 
 class Anchors(NamedTuple):
@@ -47,6 +48,7 @@ class Outcome(NamedTuple):
     boxes: Array
     tallies: Array  # int64 [images, len(report.TALLY)]
     seconds: tuple[float, ...]  # select, decode, suppress
+    merges: methods.Merges | None
 
 
 def or_no_limit(limit: int | None) -> int:
@@ -100,11 +102,16 @@ class Rule:
         self._score_scale, self._box_scale = quantization(settings, "scores"), quantization(settings, "boxes")
         self._ranks_groups = settings.top_k_per_class is not None or settings.top_k_per_level is not None
         self._known_floors: dict[tuple[np.dtype[Any], int], tuple[Array, Array | None, float | None]] = {}
+        self.variant = Variant(settings.overlap == "ios", settings.plus_one, settings.eta)
+        self._is_greedy = settings.method == "greedy"
         self._surplus = 8  # candidates to order for each detection wanted; it follows the data
 
     def apply(self, block: Block, engine: Engine) -> Outcome:
         """Orders and decodes only each image's best candidates, and more if the limits were not reached."""
         limit = self.image_limit if block.limits is None else int(block.limits.max(initial=0))
+        if not self._is_greedy:  # any candidate may yet change the result
+            limit = NO_LIMIT
+            self._check_score_range(block)
         if limit == NO_LIMIT and (self.top_k == NO_LIMIT or self._ranks_groups):
             return self._attempt(block, engine, NO_LIMIT)[0]
         # Ordering a few more costs less than scanning all the scores again.
@@ -122,7 +129,7 @@ class Rule:
 
     def _attempt(self, block: Block, engine: Engine, wanted: int) -> tuple[Outcome, bool]:
         settings, active = self.settings, kernels.active
-        columns, scores, spans, locate, labels, objectness, limits, bounds = block
+        columns, scores, spans, locate, labels, objectness, limits, bounds, models = block
         started = perf_counter()
         score_type = working_type(scores.dtype) if objectness is None else working_type(scores.dtype, objectness.dtype)
         scores, score_scale = for_kernels(scores), self._score_scale
@@ -152,26 +159,54 @@ class Rule:
         agnostic = settings.class_agnostic
         boxes, groups, flags = active.decode(
             columns, self._box_scale, spans, offsets, rows, found, flags, wide, self._encoding, self._flipped,
-            agnostic, self.anchors and self.anchors.table, self._max_log_size, bounds,
+            agnostic, settings.plus_one, self.anchors and self.anchors.table, self._max_log_size, bounds,
         )  # fmt: skip
         decoded = perf_counter()
 
         if limits is None:
             limits = self._image_limits
-        if agnostic and self.class_limit < NO_LIMIT:
-            # A box past its class's limit still suppresses other classes, so the engine cannot count.
-            batch = Batch(boxes, groups, 1, offsets, self._thresholds[wide], NO_LIMIT, np.array([NO_LIMIT]))
+        # Across classes, a box past its class's limit still suppresses, so then the engine cannot count.
+        hints = (
+            (NO_LIMIT, np.array([NO_LIMIT])) if agnostic and self.class_limit < NO_LIMIT else (self.class_limit, limits)
+        )
+        batch = Batch(boxes, groups, label_count, offsets, self._thresholds[wide], *hints, self.variant)
+        merges = None
+        if self._is_greedy:
+            verdicts = engine.suppress(batch)
         else:
-            batch = Batch(boxes, groups, label_count, offsets, self._thresholds[wide], self.class_limit, limits)
+            if models is not None:
+                models = np.atleast_2d(models)[np.repeat(spans[:, 0], np.diff(offsets)), rows]
+            candidates = methods.Candidates(rows, found, found_scores, boxes, groups, flags)
+            candidates, verdicts, merges = methods.run(settings, engine, batch, candidates, floors, models)
+            rows, found, found_scores, boxes, _, flags = candidates
         kept, complete, fault = active.settle(
-            offsets, found, label_count, flags, engine.suppress(batch), self.class_limit, limits, self.top_k,
-            drop_invalid, tallies,
-        )  # fmt: skip
+            offsets, found, label_count, flags, verdicts, self.class_limit, limits, self.top_k, drop_invalid, tallies
+        )
         if fault >= 0 and complete:
             image = int(offsets.searchsorted(fault, "right")) - 1
             raise bad_box(locate(image, int(rows[fault])), flags[fault], boxes[fault])
         seconds = (selected - started, decoded - selected, perf_counter() - decoded)
-        return Outcome(kept, rows, found, found_scores, boxes, tallies, seconds), complete
+        return Outcome(kept, rows, found, found_scores, boxes, tallies, seconds, merges), complete
+
+    def _check_score_range(self, block: Block) -> None:
+        """Scores that are decayed or used as weights must not be negative, and fused ones not above 1."""
+        method, scores = self.settings.method, block.scores
+        if method == "union" or self.settings.activation != "none" or not scores.size:
+            return
+        scale, zero_point = self._score_scale if self._score_scale and scores.itemsize == 1 else (1, 0)
+        highest = zero_point + 1 / scale if method == "wbf" else math.inf
+        if np.fmin.reduce(scores, axis=None) >= zero_point and not np.fmax.reduce(scores, axis=None) > highest:
+            return
+        outside = (scores < zero_point) | (scores > highest)
+        outside = np.atleast_2d(outside.any(axis=2) if scores.ndim == 3 else outside)
+        if block.labels is not None:
+            outside &= block.labels.codes >= 0
+        for image, (slab, start, stop) in enumerate(block.spans.tolist()):
+            if outside[slab, start:stop].any():
+                raise DataError(
+                    f"{block.locate(image, start + int(outside[slab, start:stop].argmax()))}: --method {method} needs "
+                    f"scores {'from 0 to 1' if method == 'wbf' else 'of 0 or more'}. For logits give --activation"
+                )
 
     def _floors_for(
         self, dtype: np.dtype[Any], count: int, values: Array | None

@@ -116,6 +116,18 @@ class Settings(Shared):
     at_threshold: str = choice(
         "Suppression", "keep", ("keep", "drop", "double"),
         "An IoU equal to the threshold: kept (ONNX), dropped (TVM), or compared as a double (torchvision).")
+    overlap: str = choice(
+        "Suppression", "iou", ("iou", "ios"), "Intersection over the union, or over the smaller box.")
+    plus_one: bool = switch("Suppression", "Add 1 to every width and height, as Paddle does for pixel boxes.")
+    eta: float = setting(
+        "Suppression", 1.0, lambda value: values.positive(values.fraction(value)), "X",
+        "Each kept box multiplies its class's IoU threshold by this, while that is above 0.5.")
+    method: str = choice(
+        "Suppression", "greedy", ("greedy", "soft-linear", "soft-gaussian", "average", "union", "wbf"),
+        "What becomes of overlapping boxes: dropped, scored down, merged into the kept one, or fused.")
+    sigma: float = setting("Suppression", 0.5, values.positive, "X", "soft-gaussian decays by exp(-iou^2 / sigma).")
+    weights: tuple[float, ...] | None = setting(
+        "Suppression", None, optional(several(values.positive)), "A,B", "For wbf, each model's weight. Default: equal.")
     class_agnostic: bool = switch("Suppression", "Let boxes of different classes suppress each other.")
 
     top_k_per_level: int | None = limit("Best candidates of each level of the priors, before NMS.")

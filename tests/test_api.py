@@ -47,7 +47,7 @@ def test_there_is_no_hidden_cap(threads):
 
 
 def test_docstring_examples():
-    assert doctest.testmod(api) == (0, 2)
+    assert doctest.testmod(api) == (0, 3)
 
 
 def test_settings_that_need_a_full_source():

@@ -23,7 +23,6 @@ def command(started: float | None, **flags: Any) -> None:
     standard input. `none` lifts a preset's limit, threshold, priors or background.
     """
     from detpost import pipeline
-    from detpost.engines import choice
     from detpost.sources import opening
 
     report, inputs, delivery = Report(started), options.take_inputs(flags), Delivery(flags)
@@ -34,7 +33,7 @@ def command(started: float | None, **flags: Any) -> None:
         opening.opened(inputs, settings, threads, delivery.kind or "terminal") as (source, files),
         delivery.opened(files),
     ):
-        engine = choice.choose(settings.engine, threads)
+        engine = pipeline.engine_for(settings, threads)
         with (
             terminal.progress(not delivery.quiet and not delivery.shares_terminal) as on_progress,
             pipeline.running(source, engine, threads, report, on_progress) as pieces,

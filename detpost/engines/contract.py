@@ -14,6 +14,17 @@ SKIPPED = -3
 NO_LIMIT = 2**40
 
 
+class Variant(NamedTuple):
+    """Departures from plain IoU against a fixed threshold."""
+
+    ios: bool = False  # intersection over the smaller box
+    plus_one: bool = False  # corners are pixels inside the box, so every length is 1 more
+    eta: float = 1.0  # each kept box multiplies its group's threshold by this, while that is above 0.5
+
+
+PLAIN = Variant()
+
+
 class Batch(NamedTuple):
     """The candidates of some images, image by image and best first."""
 
@@ -24,6 +35,7 @@ class Batch(NamedTuple):
     threshold: float  # an IoU above it suppresses. At least 0, and exact in the boxes' type
     group_limit: int  # most kept boxes wanted from a group
     image_limits: Array  # int64, one for each image or one for all
+    variant: Variant = PLAIN
 
 
 class Engine(Protocol):
@@ -53,8 +65,15 @@ class Reach(NamedTuple):
     query_inset: float
 
 
+def reach_of(batch: Batch) -> Reach:
+    ios, plus_one, eta = batch.variant
+    if ios or plus_one:
+        return _reach(0)  # which only says that the boxes touch
+    return _reach(batch.threshold if eta == 1 else min(batch.threshold, 0.5 * eta))
+
+
 @functools.lru_cache(maxsize=64)
-def reach(threshold: float) -> Reach:
+def _reach(threshold: float) -> Reach:
     sure = max(0.0, threshold * (1 - 1e-5) - 1e-9)  # allows for the rounding in a computed IoU
     core_inset = sure / (1 + sure)
     center_inset = 0.5 - (1 - sure) / (2 * sure) if sure else -math.inf

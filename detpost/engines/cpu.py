@@ -4,7 +4,7 @@ import numpy as np
 
 from detpost import kernels
 from detpost.boxes import Array
-from detpost.engines.contract import NO_LIMIT, UNDECIDED, Batch, reach
+from detpost.engines.contract import NO_LIMIT, UNDECIDED, Batch, reach_of
 from detpost.threads import parallel
 
 HUGE_IMAGE = 50_000  # candidates from which strips pay, through threads and through the cache
@@ -30,7 +30,7 @@ class CpuEngine:
             image = _part(batch, batch.boxes[start:stop], batch.groups[start:stop])
             # Strips cannot stop at a limit, so they lose to one walk where that ends early.
             spread = stop - start >= HUGE_IMAGE and 8 * min(limit, batch.group_limit) > stop - start
-            found = self._in_strips(image) if spread else None
+            found = self._in_strips(image) if spread and batch.variant.eta == 1 else None
             if found is None:
                 found = _walk(image._replace(group_limit=batch.group_limit, image_limits=np.array([limit])))
             verdicts.append(np.add(found, start, out=found, where=found >= 0) if start else found)
@@ -66,7 +66,7 @@ class CpuEngine:
 
         def walk_strip(strip: slice) -> bool:
             part = _part(image, boxes[strip], groups[strip])
-            found = _try_walk(part, False, shared[strip], STRIP_SIZE // 2)
+            found = kernels.active.walk(part, reach_of(part), LONGEST_SWEEP, False, shared[strip], STRIP_SIZE // 2)
             if found is not None:
                 kernels.active.gather_verdicts(found, positions[strip], verdicts)
             return found is not None
@@ -92,23 +92,16 @@ def _cuts(image: Batch, strip_count: int) -> tuple[int, float, float, float]:
         axis,
         float(low[axis]),
         per_strip if 0 < per_strip < np.inf else 0,
-        reach(image.threshold).core_inset,
+        reach_of(image).core_inset,
     )
 
 
 def _part(batch: Batch, boxes: Array, groups: Array) -> Batch:
-    return Batch(boxes, groups, batch.group_count, np.array([0, len(groups)]), batch.threshold, NO_LIMIT, _UNLIMITED)
-
-
-def _try_walk(batch: Batch, best_suppressor: bool, shared: Array | None, most_undecided: int) -> Array | None:
-    boxes, groups, group_count, offsets, threshold, group_limit, image_limits = batch
-    return kernels.active.walk(
-        boxes, groups, group_count, offsets, threshold, reach(threshold), group_limit, image_limits,
-        LONGEST_SWEEP, best_suppressor, shared, most_undecided,
-    )  # fmt: skip
+    offsets = np.array([0, len(groups)])
+    return batch._replace(boxes=boxes, groups=groups, offsets=offsets, group_limit=NO_LIMIT, image_limits=_UNLIMITED)
 
 
 def _walk(batch: Batch, best_suppressor: bool = False) -> Array:
-    verdicts = _try_walk(batch, best_suppressor, None, 0)
+    verdicts = kernels.active.walk(batch, reach_of(batch), LONGEST_SWEEP, best_suppressor, None, 0)
     assert verdicts is not None  # nothing is shared, so nothing is left undecided
     return verdicts

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 
 import pyarrow as pa
 
@@ -35,6 +36,7 @@ class TableInput:
     types_are_guessed = False  # from text
     is_coco = False  # so that `bbox` is x, y, width, height
     partitions: Sequence[str] = ()  # columns that come from folder names
+    model_of_file: Mapping[str, int] = MappingProxyType({})  # which input each value of `file_column` came from
     file_column: str | None = None  # names each row's file, where files may be about different images
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:

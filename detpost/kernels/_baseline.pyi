@@ -7,7 +7,7 @@ A limit array is int64, with one value for each image or one for all.
 """
 
 from detpost.boxes import Array
-from detpost.engines.contract import Reach
+from detpost.engines.contract import Batch, Reach
 
 _Quantization = tuple[float, float] | None
 
@@ -44,6 +44,7 @@ def decode(
     encoding: int,
     flipped: int,
     agnostic: bool,
+    plus_one: bool,
     priors: Array | None,
     max_log_size: float,
     bounds: Array | None,
@@ -51,20 +52,20 @@ def decode(
     """Corner boxes (float64 if `wide`), groups and flags."""
 
 def walk(
-    boxes: Array,
-    groups: Array,
-    group_count: int,
-    offsets: Array,
-    threshold: float,
+    batch: Batch,
     reach: Reach,
-    group_limit: int,
-    image_limits: Array,
     longest_sweep: int,
     best_suppressor: bool,
     shared: Array | None,
     most_undecided: int,
 ) -> Array | None:
     """Verdicts, or None if more than `most_undecided` of them hang on `shared` boxes."""
+
+def soften(batch: Batch, reach: Reach, scores: Array, floors: Array, sigma: float, narrow: bool) -> tuple[Array, Array]:
+    """New scores and verdicts. Scores and floors are float64, one a candidate; `narrow` rounds to float32."""
+
+def fuse(batch: Batch, reach: Reach, weights: Array) -> Array:
+    """Verdicts that name each cluster's first candidate, whose box in the batch becomes the fused one."""
 
 def deal(
     boxes: Array,

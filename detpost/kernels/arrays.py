@@ -191,3 +191,14 @@ def uint8s(array: cnp.ndarray | None) -> cython.pointer[uint8_t]:
 @cython.exceptval(check=False)
 def is_double(array: cnp.ndarray | None) -> cython.bint:
     return cnp.PyArray_TYPE(array) == cnp.NPY_DOUBLE
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def longest_image(offsets: cython.pointer[int64_t], images: int64_t) -> int64_t:
+    longest: int64_t = 0
+    image: int64_t
+    for image in range(images):
+        longest = max(longest, offsets[image + 1] - offsets[image])
+    return longest

@@ -47,6 +47,7 @@ Decoding = cython.struct(
     max_log_size=cython.double,
     bounds=cython.p_double,  # corners to clip the current image's boxes to, or NULL
     agnostic=cython.bint,
+    plus_one=cython.bint,
 )
 
 
@@ -74,6 +75,8 @@ def to_corners(decoding: cython.pointer[Decoding], box: cython.pointer[real], ro
                 size = exponential(size)
             center, size = center * prior[2] + prior[0], size * prior[2]
         box[axis], box[axis + 2] = center - size * half, center + size * half
+        if decoding.plus_one and decoding.encoding == LOG_OFFSETS:  # the far corner is the last pixel inside
+            box[axis + 2] -= 1
 
 
 @cython.cfunc
@@ -166,6 +169,7 @@ def decode(
     encoding: cython.int,
     flipped: cython.int,
     agnostic: cython.bint,
+    plus_one: cython.bint,
     priors: cnp.ndarray | None,
     max_log_size: cython.double,
     bounds: cnp.ndarray | None,
@@ -175,7 +179,7 @@ def decode(
     for side in range(4):
         decoding.columns[side] = view_of(columns[side], quantization)
     decoding.encoding, decoding.flipped, decoding.agnostic = encoding, flipped, agnostic
-    decoding.priors, decoding.max_log_size = data_of(priors), max_log_size
+    decoding.priors, decoding.max_log_size, decoding.plus_one = data_of(priors), max_log_size, plus_one
     count: int64_t = cnp.PyArray_DIM(rows, 0)
     boxes = new_matrix(count, 4, cnp.NPY_DOUBLE if wide else cnp.NPY_FLOAT)
     groups = new_vector(count, cnp.NPY_INT32)

@@ -7,20 +7,22 @@ changes a result.
 """
 
 import cython
+from cython.cimports import numpy as cnp
 from cython.cimports.libc.math import INFINITY, exp2, log2
 from cython.cimports.libc.stdint import int32_t, int64_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc, realloc
 from cython.cimports.libc.string import memcpy, memset
 
-from detpost.kernels.arrays import cache_aligned, real
+from detpost.kernels.arrays import cache_aligned, data_of, int32s, int64s, longest_image, new_vector, real
 from detpost.kernels.order import bit_length
-from detpost.kernels.overlap import has_area, iou, is_tiny
+from detpost.kernels.overlap import has_area, is_tiny, overlap_of
 
 LANES = cython.declare(cython.const[cython.int], 16)
 RUNGS = cython.declare(cython.const[cython.int], 16)  # sizes an axis, each four times the last
 NO_SUPPRESSOR = cython.declare(cython.const[int32_t], 0x7FFFFFFF)
 
 Link = cython.struct(next=int32_t, filled=int32_t)
+Hit = cython.struct(overlap=cython.double, tag=int32_t)
 
 # The boxes whose width is on one rung and whose height is on another. Pairs are (x, y).
 Level = cython.struct(
@@ -35,6 +37,12 @@ Level = cython.struct(
 
 Kept = cython.struct(
     threshold=cython.double,
+    plus_one=cython.bint,
+    ios=cython.bint,
+    hits=cython.pointer[Hit],  # receives every box above the threshold, or NULL if a search only wants the best
+    hit_count=int64_t,
+    searches=int32_t,
+    last_hit=cython.pointer[int32_t],  # by tag: the search that last met it, since a box may lie in several cells
     lanes=cython.int,  # LANES, but as a run-time value: compilers unroll a constant loop instead of vectorising
     least_ratio=cython.double,
     kept_inset=cython.double,
@@ -44,6 +52,7 @@ Kept = cython.struct(
     links=cython.pointer[Link],
     block_count=int64_t,
     block_room=int64_t,
+    free_block=int32_t,
     out_of_memory=cython.bint,
     heads=cython.pointer[int32_t],
     bucket_shift=cython.int,
@@ -66,24 +75,91 @@ def block_at(kept: cython.pointer[Kept], block: int64_t, box: cython.pointer[rea
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def lowest_tag_in_block(
-    kept: cython.pointer[Kept], block: int64_t, box: cython.pointer[real], group: int32_t
+def test_lanes(
+    kept: cython.pointer[Kept],
+    sides: cython.pointer[real],
+    box: cython.pointer[real],
+    group: int32_t,
+    plus_one: cython.bint,
+    ios: cython.bint,
+    overlaps: cython.pointer[real],
 ) -> int32_t:
-    """An empty lane holds zeros, which overlap nothing."""
-    sides: cython.pointer[real] = block_at(kept, block, box)
+    """The lowest tag above the threshold. `overlaps`, if given, gets 0 for the lanes that are not."""
     numbers: cython.pointer[int32_t] = cython.cast(cython.pointer[int32_t], sides + 4 * LANES)
     x1: real = box[0]
     y1: real = box[1]
     x2: real = box[2]
     y2: real = box[3]
     threshold: real = kept.threshold
+    zero: real = 0
     lowest: int32_t = NO_SUPPRESSOR
     i: cython.int
     for i in range(kept.lanes):
-        overlap: real = iou(sides[i], sides[LANES + i], sides[2 * LANES + i], sides[3 * LANES + i], x1, y1, x2, y2)
+        overlap: real = overlap_of(
+            sides[i], sides[LANES + i], sides[2 * LANES + i], sides[3 * LANES + i], x1, y1, x2, y2, plus_one, ios
+        )
         misses: int32_t = ((overlap > threshold) & (numbers[i] == group)) - 1
         lowest = min(lowest, numbers[LANES + i] | (misses & NO_SUPPRESSOR))
+        if overlaps != cython.NULL:
+            overlaps[i] = zero if misses else overlap
     return lowest
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def test_block_fully(
+    kept: cython.pointer[Kept], sides: cython.pointer[real], box: cython.pointer[real], group: int32_t
+) -> int32_t:
+    overlaps: real[16]
+    lowest: int32_t = test_lanes(kept, sides, box, group, kept.plus_one, kept.ios, cython.address(overlaps[0]))
+    if kept.hits != cython.NULL and lowest != NO_SUPPRESSOR:
+        tags: cython.pointer[int32_t] = cython.cast(cython.pointer[int32_t], sides + 4 * LANES) + LANES
+        i: cython.int
+        for i in range(LANES):
+            if overlaps[i] > 0 and kept.last_hit[tags[i]] != kept.searches:
+                kept.last_hit[tags[i]] = kept.searches
+                kept.hits[kept.hit_count] = Hit(overlaps[i], tags[i])
+                kept.hit_count += 1
+    return lowest
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def lowest_tag_in_block(
+    kept: cython.pointer[Kept], block: int64_t, box: cython.pointer[real], group: int32_t
+) -> int32_t:
+    if kept.plus_one | kept.ios | (kept.hits != cython.NULL):
+        return test_block_fully(kept, block_at(kept, block, box), box, group)
+    no_overlaps: cython.pointer[real] = cython.NULL
+    return test_lanes(kept, block_at(kept, block, box), box, group, False, False, no_overlaps)
+
+
+@cython.cfunc
+def open_index(kept: cython.pointer[Kept], batch: object, reach: object, collecting: cython.bint) -> tuple:
+    """Gives the arrays that it uses, which must be held until `close_index`."""
+    longest: int64_t = longest_image(int64s(batch.offsets), len(batch.offsets) - 1)
+    heads = new_vector(1 << bucket_bits_for(longest), cnp.NPY_INT32)
+    hits = new_vector(2 * longest, cnp.NPY_INT64) if collecting else None
+    last_hit = new_vector(len(batch.groups), cnp.NPY_INT32) if collecting else None
+    if collecting:
+        last_hit.fill(0)
+    kept.threshold, kept.lanes, kept.heads = batch.threshold, LANES, int32s(heads)
+    kept.ios, kept.plus_one, _ = batch.variant
+    kept.hits, kept.last_hit, kept.searches = cython.cast(cython.pointer[Hit], data_of(hits)), int32s(last_hit), 0
+    kept.least_ratio, _, _, kept.kept_inset, kept.query_inset = reach
+    kept.memory, kept.links, kept.block_room, kept.out_of_memory = cython.NULL, cython.NULL, 0, False
+    return heads, hits, last_hit
+
+
+@cython.cfunc
+def close_index(kept: cython.pointer[Kept], held: tuple) -> None:
+    free(kept.memory)
+    free(kept.links)
+    if kept.out_of_memory:
+        raise MemoryError
 
 
 @cython.cfunc
@@ -102,6 +178,7 @@ def clear(kept: cython.pointer[Kept], boxes: cython.pointer[real], count: int64_
     memset(kept.heads, 0xFF, cython.sizeof(int32_t) << bucket_bits)
     kept.bucket_shift = 64 - bucket_bits
     kept.block_count = kept.level_count = 0
+    kept.free_block = -1
     axis: cython.int
     for axis in range(2):
         log_sum: cython.double = 0
@@ -145,12 +222,18 @@ def push(
     block: int32_t = kept.heads[bucket]
     if block < 0 or kept.links[block].filled == LANES:
         block_size: int64_t = LANES * (4 * cython.sizeof(box[0]) + 8)
-        if kept.block_count == kept.block_room and not grow(kept, block_size):
+        fresh: int32_t = kept.free_block
+        if fresh >= 0:
+            kept.free_block = kept.links[fresh].next
+        elif kept.block_count < kept.block_room or grow(kept, block_size):
+            fresh = kept.block_count
+            kept.block_count += 1
+        else:
             return
-        kept.links[kept.block_count] = Link(block, 0)
-        block = kept.heads[bucket] = kept.block_count
-        kept.block_count += 1
+        kept.links[fresh] = Link(block, 0)
+        block = kept.heads[bucket] = fresh
         memset(block_at(kept, block, box), 0, block_size)
+        memset(block_at(kept, block, box) + 4 * LANES, 0xFF, LANES * cython.sizeof(int32_t))  # of no group
     lane: int32_t = kept.links[block].filled
     kept.links[block].filled = lane + 1
     sides: cython.pointer[real] = block_at(kept, block, box)
@@ -159,6 +242,36 @@ def push(
     for side in range(4):
         sides[side * LANES + lane] = box[side]
     numbers[lane], numbers[LANES + lane] = group, tag
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def pull(kept: cython.pointer[Kept], bucket: uint64_t, box: cython.pointer[real], tag: int32_t) -> cython.void:
+    """Takes a box out of a chain, and moves the chain's newest entry into its place."""
+    head: int32_t = kept.heads[bucket]
+    block: int32_t = head
+    lane: cython.int
+    side: cython.int
+    while block >= 0:
+        sides: cython.pointer[real] = block_at(kept, block, box)
+        numbers: cython.pointer[int32_t] = cython.cast(cython.pointer[int32_t], sides + 4 * LANES)
+        for lane in range(kept.links[block].filled):
+            if numbers[LANES + lane] == tag:
+                kept.links[head].filled -= 1
+                last: cython.int = kept.links[head].filled
+                newest: cython.pointer[real] = block_at(kept, head, box)
+                newest_numbers: cython.pointer[int32_t] = cython.cast(cython.pointer[int32_t], newest + 4 * LANES)
+                for side in range(4):
+                    sides[side * LANES + lane] = newest[side * LANES + last]
+                numbers[lane], numbers[LANES + lane] = newest_numbers[last], newest_numbers[LANES + last]
+                newest_numbers[last] = -1
+                if last == 0:
+                    kept.heads[bucket] = kept.links[head].next
+                    kept.links[head].next, kept.free_block = kept.free_block, head
+                return
+        block = kept.links[block].next
 
 
 @cython.cfunc
@@ -217,8 +330,9 @@ def level_for(kept: cython.pointer[Kept], size: cython.p_double) -> cython.point
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def add(kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, tag: int32_t) -> cython.void:
-    """Files a box that has an area."""
+def visit_cells(
+    kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, tag: int32_t, adding: cython.bint
+) -> cython.void:
     size = cython.declare(cython.double[2], [box[2] - box[0], box[3] - box[1]])
     level: cython.pointer[Level] = level_for(kept, size)
     level.least_area = min(level.least_area, size[0] * size[1])
@@ -235,7 +349,27 @@ def add(kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, t
     y: int64_t
     for y in range(first[1], last[1] + 1):
         for x in range(first[0], last[0] + 1):
-            push(kept, bucket_of(kept, group, level.number, x, y), box, group, tag)
+            if adding:
+                push(kept, bucket_of(kept, group, level.number, x, y), box, group, tag)
+            else:
+                pull(kept, bucket_of(kept, group, level.number, x, y), box, tag)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def add(kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, tag: int32_t) -> cython.void:
+    """Only for a box that `can_overlap`."""
+    visit_cells(kept, box, group, tag, True)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def remove(kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, tag: int32_t) -> cython.void:
+    visit_cells(kept, box, group, tag, False)
 
 
 @cython.cfunc
@@ -274,7 +408,7 @@ def search_everything(
 @cython.exceptval(check=False)
 def find_suppressor(kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t, enough: int32_t) -> int32_t:
     """The lowest tag among the box's suppressors, or the first one found that is below `enough`."""
-    if is_tiny(box):
+    if kept.least_ratio > 0 and is_tiny(box):
         return search_everything(kept, box, group, enough)
     width: cython.double = box[2] - box[0]
     height: cython.double = box[3] - box[1]
@@ -315,3 +449,14 @@ def find_suppressor(kept: cython.pointer[Kept], box: cython.pointer[real], group
                 if lowest < enough:
                     return lowest
     return lowest
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def collect_overlaps(kept: cython.pointer[Kept], box: cython.pointer[real], group: int32_t) -> int64_t:
+    """Puts every box above the threshold in `hits`, and returns their number."""
+    kept.hit_count = 0
+    kept.searches += 1
+    find_suppressor(kept, box, group, 0)
+    return kept.hit_count

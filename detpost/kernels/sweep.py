@@ -11,7 +11,7 @@ from cython.cimports.libc.string import memset
 
 from detpost.kernels.arrays import real
 from detpost.kernels.kept import LANES, NO_SUPPRESSOR
-from detpost.kernels.overlap import has_area, iou, is_tiny
+from detpost.kernels.overlap import has_area, is_tiny, overlap_of
 
 BIN_SIZE = cython.declare(cython.const[cython.int], 8)
 SAMPLES = cython.declare(cython.const[cython.int], 16)
@@ -194,5 +194,7 @@ def mark_suppressed(
     y2: real = box[3]
     i: int64_t
     for i in range((reach.stop - first + LANES - 1) & -LANES):
-        overlap: real = iou(sides[i], sides[room + i], sides[2 * room + i], sides[3 * room + i], x1, y1, x2, y2)
+        overlap: real = overlap_of(
+            sides[i], sides[room + i], sides[2 * room + i], sides[3 * room + i], x1, y1, x2, y2, False, False
+        )
         suppressors[i] = min(suppressors[i], tag if (overlap > threshold) & (groups[i] == group) else NO_SUPPRESSOR)

@@ -3,11 +3,20 @@
 import cython
 from cython.cimports import numpy as cnp
 from cython.cimports.libc.stdint import int32_t, int64_t, uint8_t
-from cython.cimports.libc.stdlib import free
 
-from detpost.kernels.arrays import cache_aligned, data_of, int32s, int64s, is_double, new_vector, real, uint8s
-from detpost.kernels.kept import LANES, NO_SUPPRESSOR, Kept, add, bucket_bits_for, clear, find_suppressor
-from detpost.kernels.overlap import has_area
+from detpost.kernels.arrays import (
+    cache_aligned,
+    data_of,
+    int32s,
+    int64s,
+    is_double,
+    longest_image,
+    new_vector,
+    real,
+    uint8s,
+)
+from detpost.kernels.kept import LANES, NO_SUPPRESSOR, Kept, add, clear, close_index, find_suppressor, open_index
+from detpost.kernels.overlap import can_overlap
 from detpost.kernels.sweep import Bins, Sweep, lay_out, mark_suppressed
 
 # Verdicts, as in `detpost.engines.contract`. Any other is the position of a suppressor.
@@ -27,6 +36,9 @@ Walk = cython.struct(
     group_limit=int64_t,
     group_counts=cython.pointer[int32_t],  # NULL where no group can reach the limit
     enough=int32_t,
+    threshold=cython.double,
+    eta=cython.double,
+    thresholds=cython.p_double,  # each group's present one, or NULL where they do not fall
     sweep=Sweep,
     kept=cython.pointer[Kept],
 )
@@ -40,15 +52,24 @@ def walk_image(walk: Walk, boxes: cython.pointer[real], start: int64_t, stop: in
     groups: cython.pointer[int32_t] = walk.groups
     verdicts: cython.pointer[int32_t] = walk.verdicts
     counts: cython.pointer[int32_t] = walk.group_counts
-    threshold: real = walk.kept.threshold
+    thresholds: cython.p_double = walk.thresholds
+    threshold: real = walk.threshold
+    eta: real = walk.eta
+    plus_one: cython.bint = walk.kept.plus_one
     i: int64_t
     for i in range(start, stop):
         verdicts[i] = SKIPPED
     if counts != cython.NULL:
         for i in range(start, stop):
             counts[max(groups[i], 0)] = 0
-    sweeping: cython.bint = stop - start <= MOST_SWEPT and lay_out(
-        cython.address(walk.sweep), boxes + 4 * start, groups + start, stop - start
+    if thresholds != cython.NULL:
+        for i in range(start, stop):
+            thresholds[max(groups[i], 0)] = threshold
+    is_plain: cython.bint = not (plus_one or walk.kept.ios or thresholds != cython.NULL)
+    sweeping: cython.bint = (
+        is_plain
+        and stop - start <= MOST_SWEPT
+        and lay_out(cython.address(walk.sweep), boxes + 4 * start, groups + start, stop - start)
     )
     if not sweeping:
         clear(walk.kept, boxes + 4 * start, stop - start)
@@ -58,9 +79,11 @@ def walk_image(walk: Walk, boxes: cython.pointer[real], start: int64_t, stop: in
             continue
         box: cython.pointer[real] = boxes + 4 * i
         tag: int32_t = NO_SUPPRESSOR
+        if thresholds != cython.NULL:
+            walk.kept.threshold = threshold = thresholds[group]
         if sweeping:
             tag = walk.sweep.suppressors[walk.sweep.slots[i - start]]
-        elif has_area(box):
+        elif can_overlap(box, plus_one):
             tag = find_suppressor(walk.kept, box, group, walk.enough)
         if tag < UNSURE:
             verdicts[i] = tag
@@ -73,9 +96,12 @@ def walk_image(walk: Walk, boxes: cython.pointer[real], start: int64_t, stop: in
             limit -= 1
             if counts != cython.NULL:
                 counts[group] += 1
+            if thresholds != cython.NULL and threshold > 0.5:
+                threshold *= eta
+                thresholds[group] = threshold
         if limit <= 0 or walk.most_undecided < 0:
             break
-        if threshold < 1 and has_area(box):  # no IoU exceeds 1
+        if (threshold < 1 or eta < 1) and can_overlap(box, plus_one):  # no overlap exceeds 1
             if sweeping:
                 mark_suppressed(cython.address(walk.sweep), box, group, tag, threshold)
             else:
@@ -84,41 +110,37 @@ def walk_image(walk: Walk, boxes: cython.pointer[real], start: int64_t, stop: in
 
 
 def walk(
-    boxes: cnp.ndarray,
-    groups: cnp.ndarray,
-    group_count: int64_t,
-    offsets: cnp.ndarray,
-    threshold: cython.double,
+    batch: object,
     reach: object,
-    group_limit: int64_t,
-    image_limits: cnp.ndarray,
     longest_sweep: int64_t,
     best_suppressor: cython.bint,
     shared: cnp.ndarray | None,
     most_undecided: int64_t,
 ) -> cnp.ndarray | None:
+    group_count: int64_t
+    group_limit: int64_t
+    boxes, groups, group_count, offsets, _, group_limit, image_limits, variant = batch
     starts, limits = int64s(offsets), int64s(image_limits)
-    limit_step: cython.int = cnp.PyArray_DIM(image_limits, 0) > 1
-    images: int64_t = cnp.PyArray_DIM(offsets, 0) - 1
-    longest: int64_t = 0
+    limit_step: cython.int = len(image_limits) > 1
+    images: int64_t = len(offsets) - 1
+    longest: int64_t = longest_image(starts, images)
     image: int64_t
-    for image in range(images):
-        longest = max(longest, starts[image + 1] - starts[image])
-    verdicts = new_vector(cnp.PyArray_DIM(boxes, 0), cnp.NPY_INT32)
+    verdicts = new_vector(len(groups), cnp.NPY_INT32)
+    eta: cython.double = variant[2]
+    thresholds = new_vector(group_count, cnp.NPY_DOUBLE) if eta < 1 else None
 
     room: int64_t = (min(longest, MOST_SWEPT) + 2 * LANES) & -LANES | LANES  # an odd count of cache lines
-    scratch = new_vector(16 + 13 * room + 3 * group_count + (1 << bucket_bits_for(longest)), cnp.NPY_INT32)
+    scratch = new_vector(16 + 13 * room + 3 * group_count, cnp.NPY_INT32)
     words: cython.pointer[int32_t] = cython.cast(cython.pointer[int32_t], cache_aligned(data_of(scratch)))
     by_group: cython.pointer[int32_t] = words + 13 * room
+    sweep: Sweep
     sweep.longest, sweep.group_count, sweep.room, sweep.sides = longest_sweep, group_count, room, words
     sweep.groups, sweep.suppressors, sweep.slots = words + 8 * room, words + 9 * room, words + 10 * room
     sweep.bin_starts, sweep.bins = words + 11 * room, cython.cast(cython.pointer[Bins], by_group)
     counts: cython.pointer[int32_t] = by_group + 2 * group_count if group_limit < longest else cython.NULL
+    sweep.inset = reach[2]
     kept: Kept
-    kept.threshold, kept.lanes, kept.heads = threshold, LANES, by_group + 3 * group_count
-    sweep: Sweep
-    kept.least_ratio, _, sweep.inset, kept.kept_inset, kept.query_inset = reach
-    kept.memory, kept.links, kept.block_room, kept.out_of_memory = cython.NULL, cython.NULL, 0, False
+    held = open_index(cython.address(kept), batch, reach, False)
     state: Walk = Walk(
         groups=int32s(groups),
         verdicts=int32s(verdicts),
@@ -127,6 +149,9 @@ def walk(
         group_limit=group_limit,
         group_counts=counts,
         enough=0 if best_suppressor else UNSURE,
+        threshold=kept.threshold,
+        eta=eta,
+        thresholds=cython.cast(cython.p_double, data_of(thresholds)),
         sweep=sweep,
         kept=cython.address(kept),
     )
@@ -140,8 +165,5 @@ def walk(
                 finished &= walk_image(state, doubles, starts[image], starts[image + 1], limits[image * limit_step])
             else:
                 finished &= walk_image(state, singles, starts[image], starts[image + 1], limits[image * limit_step])
-        free(kept.memory)
-        free(kept.links)
-    if kept.out_of_memory:
-        raise MemoryError
+    close_index(cython.address(kept), held)
     return verdicts if finished else None

@@ -59,6 +59,8 @@ def load(settings: Settings, rows: int, dtype: np.dtype[Any], y_first: bool) -> 
         )
     table = np.empty((rows, 8), dtype)
     table[:, :4] = priors
+    if settings.plus_one:
+        table[:, :4] += 0.5, 0.5, 1, 1
     if "variances" in settings.typed or variances is None:
         variances = np.array(settings.variances or grids.default_variances(settings.decode))[
             [1, 0, 3, 2] if y_first else slice(None)

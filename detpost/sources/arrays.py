@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +41,9 @@ class _Opened:
 
 class ArraySource:
     def __init__(self, files: list[DumpFile], settings: Settings, threads: int, coco: bool = False) -> None:
+        if settings.method == "wbf" and (files[1:] or settings.weights is None or files[0].open().models is None):
+            settings = base.with_weights(settings, len(files))
+            files = [DumpFile(files[0].source, cache(partial(_side_by_side, files, settings)))]
         self._files, self._settings, self._threads = files, settings, threads
         self._names, self._limits = base.class_names(settings), base.image_limits(settings)
         self._valid = (
@@ -193,6 +196,7 @@ class ArraySource:
             part.objectness,
             None if self._limits is None else self._limits[overall],
             placement.bounds() if placement and self._settings.clip_boxes == "before" else None,
+            part.models,
         )
         outcome = rule.apply(block, engine)
         kept = base.arrange(outcome, block.labels, self._settings.order)
@@ -226,13 +230,24 @@ class ArraySource:
             carried[name] = checks.dequantized(
                 values, quantization(settings, "keypoints" if name == part.keypoints else "all")
             )
-        if part.keypoints and (rule.anchors is not None or placement):
+        averages = outcome.merges is not None and settings.method != "union"
+        if part.keypoints and (rule.anchors is not None or placement or averages):
             from detpost import keypoints
 
-            priors = None if rule.anchors is None else rule.anchors.table[kept.rows]
-            carried[part.keypoints] = keypoints.moved(
-                carried[part.keypoints], settings, part.y_first, priors, placement, kept.images
+            slabs, rows = at
+            if outcome.merges and averages:
+                owner_slabs = np.zeros(len(outcome.rows), np.intp)
+                owner_slabs[kept.positions] = slabs
+                slabs, rows = owner_slabs[outcome.merges.owners], outcome.rows[outcome.merges.members]
+            points = checks.dequantized(part.carried[part.keypoints][slabs, rows], quantization(settings, "keypoints"))
+            points = keypoints.decoded(
+                points, settings, part.y_first, None if rule.anchors is None else rule.anchors.table[rows]
             )
+            if outcome.merges and averages:
+                points = outcome.merges.averages(points, kept.positions)
+            if placement:
+                points[..., :2] = placement.to_original(points[..., :2], kept.images)
+            carried[part.keypoints] = points.reshape(carried[part.keypoints].shape)
         if placement:
             boxes = placement.to_original(boxes.reshape(-1, 2, 2), kept.images).reshape(-1, 4)
         if settings.emit == "padded":
@@ -242,6 +257,10 @@ class ArraySource:
                 if part.packed is None
                 else part.packed[at]
             )
+            if part.packed is not None and settings.method != "greedy":
+                raise UsageError(
+                    "--emit padded leaves packed rows unchanged, so it cannot show new scores. Use --emit detections"
+                )
             return _padded(rows, index, kept, self._padded_length)
         if self._coco is not None:
             return self._coco.columns(ids, kept.images, kept.labels, boxes, scores, carried.get(part.keypoints or ""))
@@ -250,6 +269,8 @@ class ArraySource:
             if len(self._files) > 1 and not self._files_are_images
             else {}
         )
+        if outcome.merges:
+            carried = {"merged": outcome.merges.sums(None, kept.positions)} | carried
         columns |= {"image": ids[kept.images], "label": kept.labels, "score": scores}
         columns |= (
             dict(zip(("x1", "y1", "x2", "y2"), np.ascontiguousarray(boxes.T), strict=True)) | {"index": index} | carried
@@ -269,7 +290,9 @@ def _form(dump: Dump) -> str:
 
 def _each_array(dump: Dump, change: Any) -> Dump:
     present = [
-        name for name in ("scores", "labels", "objectness", "image_ids", "packed") if getattr(dump, name) is not None
+        name
+        for name in ("scores", "labels", "objectness", "image_ids", "packed", "models")
+        if getattr(dump, name) is not None
     ]
     return dataclasses.replace(
         dump,
@@ -277,6 +300,27 @@ def _each_array(dump: Dump, change: Any) -> Dump:
         carried={name: change(values) for name, values in dump.carried.items()},
         **{name: change(getattr(dump, name)) for name in present},
     )
+
+
+def _side_by_side(files: list[DumpFile], settings: Settings) -> Dump:
+    """One dump whose images have the rows of every model's, in turn."""
+    dumps = [file.open() for file in files]
+    if settings.priors is not None or settings.valid_count is not None or (files[1:] and files[0].image_id):
+        raise UsageError(
+            "--method wbf takes one file of decoded rows for each model, with no patterns, --priors or --valid-count"
+        )
+    for number, dump in enumerate(dumps):
+        if (_form(dump), len(dump.scores)) != (_form(dumps[0]), len(dumps[0].scores)):
+            raise DataError(
+                f"{dump.name} and {dumps[0].name} differ in images, classes or types, so they cannot be fused"
+            )
+        dump.models = np.full(dump.scores.shape[:2], number)
+    arrays_of = []
+    for dump in dumps:
+        arrays_of.append(found := list[Array]())
+        _each_array(dump, found.append)
+    joined = (np.concatenate(parts, axis=1) for parts in zip(*arrays_of, strict=True))
+    return dataclasses.replace(_each_array(dumps[0], lambda _: next(joined)), stored=())
 
 
 def _part(dump: Dump, slabs: slice, rows: slice) -> Dump:

@@ -1,5 +1,6 @@
 """What the pipeline needs of a source, and the steps that array and table sources share."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -10,7 +11,7 @@ from detpost.engines.contract import NO_LIMIT, Engine
 from detpost.errors import DataError, UsageError
 from detpost.io import arrays, text
 from detpost.io.writers import Piece
-from detpost.labels import Labels
+from detpost.labels import Labels, whole_numbers
 from detpost.report import TALLY
 from detpost.rule import Outcome
 from detpost.settings import Settings
@@ -64,6 +65,24 @@ def arrange(outcome: Outcome, labels: Labels | None, order: str) -> Kept:
         positions,
         counts,
     )
+
+
+def with_weights(settings: Settings, models: int) -> Settings:
+    """For fusion, the settings with a weight for each of so many models."""
+    if settings.weights is not None and len(settings.weights) != models:
+        raise UsageError(
+            f"--weights has {len(settings.weights)} values, but there are {models} models. Give one for each input"
+        )
+    return dataclasses.replace(settings, weights=settings.weights or (1.0,) * models)
+
+
+def model_numbers(values: Array, settings: Settings, where: str) -> Array:
+    numbers = whole_numbers(values, where, "model number")
+    if ((numbers < 0) | (numbers >= len(settings.weights or ()))).any():
+        raise DataError(
+            f"{where}: models are numbered from 0, with one of --weights each. Give a weight for every model"
+        )
+    return numbers
 
 
 def require_numbered_labels(kept: Kept) -> None:

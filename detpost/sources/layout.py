@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from detpost.boxes import FORMATS, Array, Encoding
+from detpost.boxes import FORMATS, Array, Encoding, shifted
 from detpost.errors import DataError, UsageError
 from detpost.settings import Settings
 from detpost.sources import names
@@ -27,6 +27,7 @@ class Dump:
     objectness: Array | None = None
     image_ids: Array | None = None
     packed: Array | None = None
+    models: Array | None = None  # for fusion
     carried: dict[str, Array] = dataclasses.field(default_factory=dict)
     keypoints: str | None = None  # which carried field holds them
 
@@ -172,6 +173,8 @@ def _assign_fields(views: dict[str, Array], rows: Array, stored: Array, name: st
         carried.pop(f) if f else None for f in (label, objectness, next(iter(keys), None))
     )
     dump.carried = carried
+    if offsets := names.find_offsets(single, chosen, name):
+        dump.columns = shifted(columns, dump.encoding, [views[field] for field in offsets])
     dump.keypoints = next((field for field in carried if field.lower() in _KEYPOINT_NAMES), None)
     if clash := carried.keys() & {"image", "label", "score", "x1", "y1", "x2", "y2", "index", "source"}:
         raise UsageError(
@@ -180,6 +183,11 @@ def _assign_fields(views: dict[str, Array], rows: Array, stored: Array, name: st
     missing = ["image"] * (not keys and len(rows) == 1 and "group_by" not in settings.stated)
     missing += ["label"] * (dump.classes is None and not label and "label" not in chosen)
     for field, view in carried.items() if missing else ():
-        if view.ndim == 2 and (view == np.round(view)).all() and 1 < len(np.unique(view)) < view.size:
+        if (
+            field not in offsets
+            and view.ndim == 2
+            and (view == np.round(view)).all()
+            and 1 < len(np.unique(view)) < view.size
+        ):
             raise names.ask_for_key(missing[0], field, name)
     return dump

@@ -26,6 +26,8 @@ NAMES = {
     "image": "image_id img_id image_path image_file image_name filepath file_name path file image img image_row",
     "frame": "frame frame_id frame_index frame_idx frame_number frame_num frame_no",
     "sequence": "video video_id video_name video_path camera camera_id cam sequence sequence_id seq clip clip_id",
+    "offset_x": "offset_x x_offset window_xmin window_x tile_xmin tile_x shift_x col_off",
+    "offset_y": "offset_y y_offset window_ymin window_y tile_ymin tile_y shift_y row_off",
     "rotation": "angle theta rotation x3 y3 x4 y4",
 }
 BOX_ROLES = ("x1", "y1", "x2", "y2", "x", "y", "cx", "cy", "w", "h")
@@ -133,8 +135,25 @@ def find_box(
     )
 
 
+def find_offsets(names: Sequence[str], chosen: Mapping[str, str], where: str) -> tuple[str, ...]:
+    """The columns that say where each box's tile lies in its scene, x first, or none."""
+    roles = ("offset_x", "offset_y")
+    if not any(role in chosen for role in roles):
+        usual = [next(iter(having(role, names)), None) for role in roles]
+        if all(usual):
+            raise UsageError(
+                f"{where} has what look like tile offsets. Give --column offset_x={usual[0]},offset_y={usual[1]} to "
+                "move the boxes into the scene, or --column offset_x=none if they are there already"
+            )
+        return ()
+    found = tuple(name for role in roles if role in chosen and (name := only(role, names, chosen, where)))
+    if len(found) == 1:
+        raise UsageError("tiles need both offsets. Give --column offset_x=COL,offset_y=COL")
+    return found
+
+
 def check_roles(chosen: Mapping[str, str]) -> None:
-    roles = (*BOX_ROLES, "box", "score", "label", "rotation")
+    roles = (*BOX_ROLES, "box", "score", "label", "offset_x", "offset_y", "model", "rotation")
     for role in chosen:
         if role not in roles:
             remedy = "Give --group-by COL" if role == "image" else f"The roles are {', '.join(roles)}"

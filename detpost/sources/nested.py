@@ -67,7 +67,7 @@ class _Flattened(TableInput):
         self._source, self._finder = source, _Finder(chosen)
         self.name, self.is_live, self.is_coco = source.name, source.is_live, source.is_coco
         self.partitions, self.file_column = source.partitions, source.file_column
-        self.types_are_guessed = source.types_are_guessed
+        self.types_are_guessed, self.model_of_file = source.types_are_guessed, source.model_of_file
         scalars = [field.name for field in source.schema if not pa.types.is_nested(arrow.plain_type(field.type))]
         self._numbers_rows = not {"image", "frame"} & set(map(names.role_of, scalars))
         self._alongside: dict[str, list[str]] = {}  # the lists that run parallel to a list of boxes

@@ -107,7 +107,15 @@ def _source(
     from detpost.io.datasets import Dataset
 
     title = inputs.paths[0] + " and the other inputs" * (len(inputs.paths) > 1)
-    return TableSource(Dataset(title, every, reader), settings, to)
+    dataset = Dataset(title, every, reader)
+    # For fusion each argument is a model, or each file if there is only one argument.
+    models = (
+        [[file.source for file in listed] for listed in files]
+        if files[1:]
+        else [[source] for source in dict.fromkeys(file.source for file in every)]
+    )
+    dataset.model_of_file = {source: number for number, sources in enumerate(models) for source in sources}
+    return TableSource(dataset, settings, to)
 
 
 def _column_names(settings: Settings) -> list[str | None] | None:

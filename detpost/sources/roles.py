@@ -14,7 +14,7 @@ from detpost.settings import Settings
 from detpost.sources import names
 from detpost.sources.box_columns import BoxColumns
 
-_MEASURES = ("area", "iscrowd", "objectness")  # may repeat without naming anything
+_MEASURES = ("area", "iscrowd", "objectness", "merged")  # may repeat without naming anything
 _TIMES = ("time", "timestamp", "t", "ts", "seconds", "pts")  # may name an image even as fractions
 
 
@@ -49,6 +49,8 @@ class Roles(NamedTuple):
     score: str | None
     label: str | None
     keys: list[str]
+    offsets: tuple[str, ...]
+    model: str | None
     doubts: list[Doubt]
 
 
@@ -63,7 +65,10 @@ def find(source: TableInput, settings: Settings) -> Roles:
             "Give --column score=COL, or --column score=none to rank boxes by their order"
         )
     label = _label(source, chosen)
-    claimed = {*box.columns, score, label, source.file_column, *names.having("name", columns)}
+    offsets = names.find_offsets(columns, chosen, where)
+    model = names.only("model", columns, chosen, where)
+    placing = (*offsets, *names.having("offset_x", columns), *names.having("offset_y", columns))
+    claimed = {*box.columns, *placing, model, score, label, source.file_column, *names.having("name", columns)}
     free = [field.name for field in source.schema if field.name not in claimed and _could_be_key(field.type)]
     doubts = []
     if "group_by" in settings.stated:
@@ -81,7 +86,7 @@ def find(source: TableInput, settings: Settings) -> Roles:
     elif label is None and "label" not in chosen:
         unclaimed = [name for name in unclaimed if names.role_of(name) not in ("image", "frame", "sequence", "w", "h")]
         doubts.append(Doubt(unclaimed, True, lambda name: names.ask_for_key("label", name, where)))
-    return Roles(box, score, label, keys, [doubt for doubt in doubts if doubt.columns])
+    return Roles(box, score, label, keys, offsets, model, [doubt for doubt in doubts if doubt.columns])
 
 
 def _label(source: TableInput, chosen: dict[str, str]) -> str | None:

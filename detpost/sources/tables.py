@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from detpost import labels as label_codes
-from detpost.boxes import FORMATS, Array, for_kernels, from_corners
+from detpost import methods
+from detpost.boxes import FORMATS, Array, for_kernels, from_corners, shifted
 from detpost.engines.contract import Engine
 from detpost.errors import DataError, UsageError
 from detpost.io import arrow
@@ -54,8 +55,14 @@ class TableSource:
             source = MemoryInput(arrow.empty_table(_USUAL_COLUMNS), source.name)
             settings = dataclasses.replace(settings, column=None, group_by=("image",))
         self._source = source = nested.flattened(source, settings.column or {})
-        self._settings, self._to = settings, to
         self._roles = found = roles.find(source, settings)
+        if settings.method == "wbf":
+            files = len(set(source.model_of_file.values()))
+            if not found.keys and len(source.model_of_file) > files:
+                raise UsageError("fusing several files a model needs an image key in them. Give --group-by COL")
+            models = max(files, 1) if found.model is None else len(settings.weights or [1])
+            settings = dataclasses.replace(base.with_weights(settings, models), files="together")
+        self._settings, self._to = settings, to
         self._keys = self._image_keys()
         self._names, self._limits = base.class_names(settings), base.image_limits(settings)
         self._rule = Rule(settings, FORMATS[found.box.format][0], class_names=self._names)
@@ -138,8 +145,12 @@ class TableSource:
             return f"{place}, image {key}" if found.keys else place
 
         placement = self._originals.by_key(self._ids(table, chunk).tolist()) if self._originals else None
+        sides = tuple(map(for_kernels, found.box.read(table, partial(locate, 0))))
+        if found.offsets:
+            offsets = [arrow.numbers(table[name], f"{where}: column {name!r}") for name in found.offsets]
+            sides = shifted(sides, FORMATS[found.box.format][0], offsets)
         block = Block(
-            tuple(map(for_kernels, found.box.read(table, partial(locate, 0)))),
+            sides,
             scores,
             spans,
             locate,
@@ -147,11 +158,23 @@ class TableSource:
             None,
             None if self._limits is None else self._limits[first_image : first_image + len(spans)],
             placement.bounds() if placement and self._settings.clip_boxes == "before" else None,
+            self._models(table) if self._settings.method == "wbf" else None,
         )
         outcome = self._rule.apply(block, engine)
         kept = base.arrange(outcome, block.labels, self._settings.order)
         piece = self._emit(table, chunk, first_image, outcome, kept, placement)
         return Result(piece, count_block(outcome.tallies, table.num_rows), outcome.seconds, share_done)
+
+    def _models(self, table: pa.Table) -> Array:
+        source, column = self._source, self._roles.model
+        if column is not None:
+            where = f"{source.name}: column {column!r}"
+            return base.model_numbers(arrow.numbers(table[column], where), self._settings, where)
+        if source.file_column is None:
+            return np.zeros(table.num_rows, np.intp)
+        codes, files = arrow.codes(table[source.file_column])
+        models: Array = np.array([source.model_of_file[file] for file in files.to_pylist()], np.intp)[codes]
+        return models
 
     def _ids(self, table: pa.Table, chunk: Chunk) -> Array:
         if not self._keys:
@@ -176,23 +199,27 @@ class TableSource:
         if self._settings.emit == "indices":
             return base.indices(kept, kept.images + first_image, index)
         rows, box, changed = arrow.take(table, kept.rows), found.box, {}
-        scores = outcome.scores[kept.positions] if self._coco or self._settings.activation != "none" else None
-        if self._coco or placement or (self._settings.flipped == "sort" and box.format == "xyxy"):
+        rescores = self._settings.activation != "none" or self._settings.method in (*methods.SOFT, "wbf")
+        moves = bool(placement or found.offsets or outcome.merges)
+        scores = outcome.scores[kept.positions] if self._coco or rescores else None
+        if self._coco or moves or (self._settings.flipped == "sort" and box.format == "xyxy"):
             boxes = outcome.boxes.take(kept.positions, axis=0)
             if placement:
                 boxes = placement.to_original(boxes.reshape(-1, 2, 2), kept.images).reshape(-1, 4)
             if self._coco and scores is not None:
                 ids = self._ids(table, chunk) if placement is None or placement.ids is None else placement.ids
                 columns = self._coco.columns(ids, kept.images, kept.labels, boxes, scores)
-                if not placement and box.format == "xywh":  # as they were, with no rounding through corners
+                if not moves and box.format == "xywh":  # as they were, with no rounding through corners
                     columns["bbox"] = np.stack(box.read(rows), axis=1)
                 return columns
             sides = list(from_corners(boxes, box.format).T)
-            if not placement:  # sorting only swaps values, so their types stay
+            if not moves:  # sorting only swaps values, so their types stay
                 sides = [new.astype(old.dtype) for new, old in zip(sides, box.read(table), strict=True)]
             changed = box.rewritten(rows, sides)
         if scores is not None and found.score is not None:
             changed[found.score] = arrow.from_numpy(scores)
+        if outcome.merges:
+            changed["merged"] = arrow.from_numpy(outcome.merges.sums(None, kept.positions))
         if "index" not in table.column_names:
             changed["index"] = arrow.from_numpy(index)
         if self._names and "name" not in table.column_names:

@@ -115,30 +115,24 @@ def test_ultralytics(cli, engine, name, params, data):
     assert np.array_equal(rows, data["out_rows"])
 
 
-@vectors(
-    "paddle_nms",
-    leave_out=[
-        "eta",
-        "plus1_exact",
-        "plus1_lattice",
-        "plus1_subpixel",
-        "plus1_flipped",
-        "flipped",
-        "zero_area",
-        "area_overflow",
-        "top_k_ties",
-    ],
-)
-def test_paddle_where_it_is_plain_greedy_nms(cli, name, params, data):
-    line = "nms boxes.npy scores.npy --channels first --order class --activation none " + flags(
+@vectors("paddle_nms", leave_out=["flipped", "plus1_flipped", "zero_area", "area_overflow"])
+def test_paddle(cli, engine, name, params, data):
+    line = "nms boxes.npy scores.npy --preset paddle " + flags(
         score_threshold=params["score_threshold"],
         iou_threshold=params["nms_threshold"],
         top_k_per_class=params["nms_top_k"] if params["nms_top_k"] >= 0 else None,
         max_per_image=params["keep_top_k"] if params["keep_top_k"] >= 0 else None,
         background=params["background_label"] if params["background_label"] >= 0 else None,
+        plus_one=not params["normalized"],
+        eta=params["nms_eta"],
+        engine="auto" if name == "eta" else engine,
     )
     found = cli.columns(line, boxes=data["in_bboxes"], scores=data["in_scores"])
-    places = [
-        image * data["in_bboxes"].shape[1] + row for image, row in zip(found["image"], found["index"], strict=True)
-    ]
-    assert places == data["out_index"].ravel().tolist()
+    if name == "top_k_ties":  # at the limit, Paddle prefers the lower class and detpost the lower row
+        assert sorted(found["score"]) == sorted(data["out_out"][:, 1].tolist())
+        return
+    places = np.array(found["image"], int) * data["in_bboxes"].shape[1] + np.array(found["index"], int)
+    assert places.tolist() == data["out_index"].ravel().tolist()
+    assert np.array_equal(
+        np.column_stack([found["label"], found["score"], corners(found)]), data["out_out"].reshape(-1, 6)
+    )

@@ -96,9 +96,9 @@ def test_ultralytics_distances(cli, name, params, data):
     )
 
 
-@vectors("paddle_decode", leave_out=["pixels"])  # which adds 1 to each side
+@vectors("paddle_decode")
 def test_paddle_decode(cli, name, params, data):
-    options = flags(variances=",".join(map(str, params["prior_box_var"])))
+    options = flags(variances=",".join(map(str, params["prior_box_var"])), plus_one=not params["box_normalized"])
     found = decoded(cli, options, data["in_target_box"], data["in_prior_box"])
     np.testing.assert_allclose(found, data["out_boxes"].reshape(-1, 4), 0, params["atol"])
 

@@ -26,6 +26,7 @@ class ResidentRule:
         refused += ["box_format"] * (settings.box_format not in ("xyxy", "yxyx")) + ["engine"] * (
             settings.engine == "cpu"
         )
+        refused += ["method"] * (settings.method != "greedy") + ["eta"] * (settings.eta < 1)
         refused += ["max_per_image"] * (not isinstance(settings.max_per_image, int | None))
         if refused:
             raise UsageError(
@@ -127,6 +128,7 @@ class ResidentRule:
                 threshold,
                 group_limit,
                 np.array([image_limit]),
+                rule.variant,
             )
         )
         cut(rule.class_limit, ordered_labels, verdicts)

@@ -1,4 +1,5 @@
-// Greedy NMS over ordered boxes, in linear memory. Define WIDE for float64 boxes.
+// Greedy NMS over ordered boxes, in linear memory. Define WIDE for float64 boxes, and IOS or PLUS_ONE for
+// those variants of the overlap.
 //
 // One warp decides one box. It looks through the better boxes of its window, and waits for the verdict of each
 // that overlaps enough. A long image is taken a window at a time: `file_kept` puts each window's kept boxes in
@@ -65,20 +66,34 @@ struct Index {
     int used[64 * 64];       // by pair of rungs; two pairs that share an entry only cost a look
 };
 
-__device__ inline real area_of(const Box& box) { return times(minus(box.x2, box.x1), minus(box.y2, box.y1)); }
+// Not positive where there is a gap.
+__device__ inline real length(real low, real high) {
+#ifdef PLUS_ONE
+    return positive(minus(low, high)) ? 0 : plus(minus(high, low), 1);
+#else
+    return minus(high, low);
+#endif
+}
+
+__device__ inline real area_of(const Box& box) { return times(length(box.x1, box.x2), length(box.y1, box.y2)); }
 
 // Any other box has an IoU of 0 or NaN with every box.
 __device__ inline bool has_area(const Box& box) {
     double area = widen(area_of(box));
-    return positive(minus(box.x2, box.x1)) && area > 0 && area <= 1.7976931348623157e308;
+    return positive(length(box.x1, box.x2)) && area > 0 && area <= 1.7976931348623157e308;
 }
 
 __device__ inline bool suppresses(const Box& a, const Box& b, double threshold) {
-    real width = minus(least(a.x2, b.x2), most(a.x1, b.x1));
-    real height = minus(least(a.y2, b.y2), most(a.y1, b.y1));
+    real width = length(most(a.x1, b.x1), least(a.x2, b.x2));
+    real height = length(most(a.y1, b.y1), least(a.y2, b.y2));
     if (!positive(width) || !positive(height)) return false;
     real shared = times(width, height);
-    return widen(over(shared, minus(plus(area_of(a), area_of(b)), shared))) > threshold;
+#ifdef IOS
+    const real whole = least(area_of(a), area_of(b));
+#else
+    const real whole = minus(plus(area_of(a), area_of(b)), shared);
+#endif
+    return widen(over(shared, whole)) > threshold;
 }
 
 __device__ inline int rung_of(double size) {
@@ -135,13 +150,13 @@ __device__ int search_list(const Search& s, const Box& box, int group, int lane)
 // Follows `Reach` in contract.py: kept boxes are filed by their centres, and the lanes share out the cells.
 __device__ int search_index(const Search& s, const Box& box, int group, int lane) {
     // Near underflow the computed IoU can far exceed the true one.
-    if (widen(area_of(box)) < TINY_AREA) return search_list(s, box, group, lane);
+    if (s.least_ratio > 0 && widen(area_of(box)) < TINY_AREA) return search_list(s, box, group, lane);
     const double low[2] = {widen(box.x1), widen(box.y1)}, high[2] = {widen(box.x2), widen(box.y2)};
     const double size[2] = {high[0] - low[0], high[1] - low[1]};
     double largest[2];
     int first_rung[2], last_rung[2];
     for (int axis = 0; axis < 2; axis++) {
-        largest[axis] = size[axis] / s.least_ratio;
+        largest[axis] = s.least_ratio > 0 ? size[axis] / s.least_ratio : longest_on(TOP_RUNG);
         first_rung[axis] = max(rung_of(size[axis] * s.least_ratio), TOP_RUNG - s.index->lowest_inverted[axis]);
         last_rung[axis] = min(rung_of(largest[axis]), s.index->highest[axis]);
     }
@@ -200,7 +215,7 @@ __device__ int search_window(const Box* __restrict__ boxes, const int* __restric
         for (int load = 0; load < LOADS; load++) {
             const int other = min(first + 32 * load + lane, position);
             const bool rival = (groups[other] == group) & (other < position);
-            overlaps |= (unsigned)(suppresses(boxes[rival ? other : position], rival ? box : Box{}, threshold)) << load;
+            overlaps |= (unsigned)(suppresses(boxes[rival ? other : position], box, rival ? threshold : 2)) << load;
         }
         if (!__ballot_sync(ALL_LANES, overlaps)) continue;
         for (int load = 0; load < LOADS; load++) {

@@ -3,7 +3,7 @@
 import numpy as np
 
 from detpost.boxes import Array
-from detpost.engines.contract import SKIPPED, Batch, reach
+from detpost.engines.contract import SKIPPED, Batch, reach_of
 from detpost.engines.gpu import device
 from detpost.engines.gpu.device import DeviceArray, kernel, launch
 
@@ -20,7 +20,9 @@ def decide(batch: Batch, best_suppressor: bool = False) -> DeviceArray:
     # A ticket for each stretch of short images follows the verdicts.
     state = device.minus_ones(count + len(long_images) + 1)
     device_offsets = device.cupy().asarray(offsets) if images > 1 else None
-    defines = ("WIDE",) * (batch.boxes.itemsize == 8)
+    defines = (
+        ("WIDE",) * (batch.boxes.itemsize == 8) + ("IOS",) * batch.variant.ios + ("PLUS_ONE",) * batch.variant.plus_one
+    )
     start = 0
     for stretch, image in enumerate([*long_images, images]):
         stop = int(offsets[image])
@@ -43,8 +45,8 @@ def _decide_long_image(
     ticket, index, heads = map(device.minus_ones, (1, _INDEX_WORDS, 1 << bucket_bits))
     links, listed = device.cupy().empty(count, "int32"), device.cupy().empty(count, "int32")
     group_counts = device.minus_ones(batch.group_count) if batch.group_limit < count else None
-    least_ratio, core_inset, *_ = reach(batch.threshold)
-    half_core = 0.5 - core_inset
+    least_ratio, core_inset, *_ = reach_of(batch)
+    half_core = (0.5 - core_inset) * (1 + 1e-9)  # boxes that only touch must still meet
     common = (
         batch.boxes,
         batch.groups,

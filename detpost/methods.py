@@ -1,0 +1,125 @@
+"""The methods that go beyond keeping or dropping a box: soft-NMS, merging and fusion."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from detpost import kernels
+from detpost.boxes import Array
+from detpost.engines.contract import KEPT, NO_LIMIT, Batch, Engine, reach_of
+from detpost.settings import Settings
+
+SOFT = ("soft-linear", "soft-gaussian")
+MERGING = ("average", "union", "wbf")
+
+
+class Candidates(NamedTuple):
+    rows: Array
+    labels: Array
+    scores: Array
+    boxes: Array
+    groups: Array
+    flags: Array
+
+    def taken(self, order: Array) -> "Candidates":
+        return Candidates(*(values.take(order, axis=0) for values in self))
+
+
+class Merges(NamedTuple):
+    """Which candidates went into which."""
+
+    members: Array  # positions of all that took part
+    owners: Array  # for each member, the position of the kept box that it is part of
+    weights: Array  # for each member
+
+    def sums(self, values: Array | None, positions: Array) -> Array:
+        """For the kept boxes at `positions`, the sum of a value for each member, or their number."""
+        return np.bincount(self.owners, values, int(positions.max(initial=-1)) + 1)[positions]
+
+    def averages(self, values: Array, positions: Array) -> Array:
+        """Weighted means of `values`, which has a row for each member. With no weight, a kept box's own row."""
+        total = self.sums(self.weights, positions)
+        averaged = values[self.members.searchsorted(positions)]
+        flat, columns = (rows.reshape(len(rows), int(np.prod(values.shape[1:]))) for rows in (averaged, values))
+        merged = (total > 0) & np.isfinite(total) & (self.sums(None, positions) > 1)
+        for column in range(flat.shape[1]):
+            flat[merged, column] = self.sums(self.weights * columns[:, column], positions)[merged] / total[merged]
+        return flat.reshape(averaged.shape)
+
+
+def run(
+    settings: Settings, engine: Engine, batch: Batch, found: Candidates, floors: Array, models: Array | None
+) -> tuple[Candidates, Array, Merges | None]:
+    """The candidates with their new scores and boxes, in their new order; their verdicts; and any merges.
+
+    `floors` is by label, and `models` says from which model each candidate comes.
+    """
+    unlimited = batch._replace(group_limit=NO_LIMIT, image_limits=np.array([NO_LIMIT]))
+    if settings.method in SOFT:
+        return _soften(settings, batch if batch.group_limit == NO_LIMIT else unlimited, found, floors)
+    if settings.method == "wbf":
+        assert models is not None and settings.weights is not None
+        return _fuse(unlimited, found, np.array(settings.weights), models)
+    # Boxes far down the order still merge into kept ones, so no limit may stop the engine.
+    verdicts = engine.suppress(unlimited, best_suppressor=True)
+    merges, kept, boxes = _merges(verdicts, found.scores), np.flatnonzero(verdicts == KEPT), found.boxes
+    if settings.method == "average":
+        boxes[kept] = merges.averages(boxes.take(merges.members, axis=0), kept)
+    else:
+        for side, extreme in enumerate((np.minimum, np.minimum, np.maximum, np.maximum)):
+            values = boxes[:, side].copy()
+            extreme.at(values, merges.owners, values[merges.members])
+            boxes[:, side] = values
+    return found, verdicts, merges
+
+
+def _merges(verdicts: Array, weights: Array) -> Merges:
+    members = np.flatnonzero((verdicts == KEPT) | (verdicts >= 0))
+    owners = verdicts[members]
+    return Merges(members, np.where(owners < 0, members, owners), weights[members].astype(np.float64, copy=False))
+
+
+def _images(batch: Batch) -> Array:
+    return np.repeat(np.arange(len(batch.offsets) - 1, dtype=np.int32), np.diff(batch.offsets))
+
+
+def _new_order(batch: Batch, found: Candidates, verdicts: Array) -> Array:
+    """Within each image: flagged candidates, so that no limit hides a fault; the kept by score; the rest."""
+    kinds = 3 * _images(batch) + np.where(verdicts == KEPT, 1, 2 * (found.groups >= 0)).astype(np.int32)
+    order: Array = kinds.argsort(kind="stable")
+    places = np.flatnonzero(verdicts[order] == KEPT)
+    kept = order[places]
+    order[places] = kept[np.lexsort((-found.scores[kept], kinds[kept]))]
+    return order
+
+
+def _soften(settings: Settings, batch: Batch, found: Candidates, floors: Array) -> tuple[Candidates, Array, None]:
+    sigma = settings.sigma if settings.method == "soft-gaussian" else 0
+    batch = batch._replace(threshold=0.0) if sigma else batch
+    scores, own_floors = found.scores.astype(np.float64), floors.astype(np.float64)[found.labels]
+    scores, verdicts = kernels.active.soften(batch, reach_of(batch), scores, own_floors, sigma, floors.itemsize == 4)
+    found = found._replace(scores=scores.astype(found.scores.dtype))
+    order = _new_order(batch, found, verdicts)
+    return found.taken(order), verdicts[order], None
+
+
+def _fuse(batch: Batch, found: Candidates, weights: Array, models: Array) -> tuple[Candidates, Array, Merges]:
+    """Scores follow ensemble-boxes' `box_and_model_avg`."""
+    weighted = found.scores * weights[models]
+    if np.ptp(weights):
+        order = np.lexsort((-weighted, _images(batch)))
+        found, weighted, models = found.taken(order), weighted[order], models[order]
+    batch = batch._replace(boxes=found.boxes, groups=found.groups)
+    verdicts = kernels.active.fuse(batch, reach_of(batch), weighted)
+    merges, kept = _merges(verdicts, weighted), np.flatnonzero(verdicts == KEPT)
+    own_models = models[merges.members]
+    mean = merges.sums(merges.weights, kept) / merges.sums(weights[own_models], kept)
+    agreeing = sum(weight * (merges.sums(own_models == model, kept) > 0) for model, weight in enumerate(weights))
+    found.scores[kept] = np.minimum(mean * agreeing / weights.sum(), 1)  # which only rounding could pass
+
+    order = _new_order(batch, found, verdicts)
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    verdicts = verdicts[order]
+    verdicts = np.where(verdicts >= 0, places[np.maximum(verdicts, 0)], verdicts).astype(np.int32)
+    return found.taken(order), verdicts, _merges(verdicts, weighted[order])
