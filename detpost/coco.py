@@ -63,9 +63,9 @@ class CocoResults:
 
 def _image_ids(ids: Array) -> Array:
     """COCO names a photo after its id, as in 000000000139.jpg."""
-    paths = [PureWindowsPath(name) for name in ids.tolist()] if ids.dtype == object else []
-    if paths and all(path.stem.isdecimal() and len(path.stem) < 19 for path in paths):
-        return np.array([int(path.stem) for path in paths], np.int64)
+    stems = [PureWindowsPath(name).stem for name in ids.tolist()] if ids.dtype == object else []
+    if stems and all(len(stem) == 12 and stem.isdecimal() for stem in stems):
+        return np.array(list(map(int, stems)), np.int64)
     return ids
 
 

@@ -64,10 +64,10 @@ class Originals:
             )
         return self._place(self._order[first : first + count])
 
-    def by_key(self, keys: Sequence[Any]) -> Placement:
+    def by_key(self, keys: Sequence[Any], are_files: bool = False) -> Placement:
         if self._listed is None:
             return self._unmoved(len(keys))
-        places = [self._find(key) for key in keys]
+        places = [self._find(key, are_files) for key in keys]
         if None in places:
             raise DataError(
                 f"image {keys[places.index(None)]!r} matches no one id or file name in {self._settings.images}. "
@@ -102,10 +102,11 @@ class Originals:
                 index[key] = None if key in index else place
         return indexes
 
-    def _find(self, key: Any) -> int | None:
+    def _find(self, key: Any, is_file: bool = False) -> int | None:
+        """A file is named after its photo sooner than after an id, and a table's key the other way round."""
         text = str(int(key) if isinstance(key, float) and key.is_integer() else key)
         by_id, by_file, by_name, by_stem = self._indexes
-        if text in by_id:
+        if text in by_id and not (is_file and text in by_stem):
             return by_id[text]
         path = PureWindowsPath(text)
         tries = (

@@ -1,10 +1,20 @@
-"""Reading carried keypoints as points."""
+"""Moving carried keypoints along with their boxes."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from detpost.boxes import Array, working_type
 from detpost.errors import UsageError
+from detpost.rule import Outcome
 from detpost.settings import Settings
+from detpost.sources.base import Kept
+
+if TYPE_CHECKING:
+    from detpost.images import Placement
+
+NAMES = ("keypoints", "landmarks", "kpts")
 
 
 def point_size(values: Array, settings: Settings) -> int:
@@ -18,6 +28,26 @@ def point_size(values: Array, settings: Settings) -> int:
             "2 for x and y, or 3 with visibility"
         )
     return fitting[0]
+
+
+def following_boxes(
+    points_of: Callable[[Array, Array], Array],
+    settings: Settings,
+    outcome: Outcome,
+    kept: Kept,
+    placement: "Placement | None",
+) -> Array:
+    """The kept boxes' points, averaged and mapped back as they were. `points_of` takes positions and images."""
+    merges = outcome.merges
+    if merges is None or settings.method == "union":
+        points = points_of(kept.positions, kept.images)
+    else:
+        images = np.zeros(len(outcome.rows), np.intp)
+        images[kept.positions] = kept.images
+        points = merges.averages(points_of(merges.members, images[merges.owners]), kept.positions)
+    if placement:
+        points[..., :2] = placement.to_original(points[..., :2], kept.images)
+    return points
 
 
 def decoded(values: Array, settings: Settings, y_first: bool, priors: Array | None) -> Array:

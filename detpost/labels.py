@@ -34,8 +34,8 @@ def whole_numbers(values: Array, where: str, what: str) -> Array:
 def encode(labels: Array, where: str, negative_is_padding: bool = True) -> Labels:
     if labels.dtype.kind == "f":
         labels = whole_numbers(labels, where, "label")
-    elif labels.dtype.kind not in "iubUO":
-        raise DataError(f"{where}: labels must be whole numbers or text, not {labels.dtype}. Convert them")
+    elif labels.dtype.kind not in "iubUO" or (labels.dtype == object and {*map(type, labels.flat)} - {str}):
+        raise DataError(f"{where}: labels must all be whole numbers or all be text, not {labels.dtype}. Convert them")
     numeric = labels.dtype.kind in "iub"
     if numeric:
         lowest, highest = int(labels.min(initial=0)), int(labels.max(initial=0))
@@ -111,4 +111,5 @@ def _floor(threshold: float | None, dtype: np.dtype[Any]) -> Any:
     if threshold is None:
         return dtype.type(-np.inf)
     with np.errstate(over="ignore"):
-        return np.nextafter(dtype.type(threshold), dtype.type(np.inf))
+        rounded = dtype.type(threshold)
+        return np.nextafter(rounded, dtype.type(np.inf)) if rounded < np.inf else dtype.type(np.nan)

@@ -75,7 +75,9 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused here, and its threads cost start-up time
     gc.set_threshold(200_000)  # imports make many objects and no garbage
     sys.setswitchinterval(0.0005)  # workers need the GIL only between kernels, and should not queue for it
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
+    for stop in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
     code: Any = 0
     try:
         cli.main(arguments, "detpost", obj=started)

@@ -35,15 +35,23 @@ def from_records(records: list[Any], where: str) -> pa.Table:
     """With every key that any record has."""
     if not all(isinstance(record, dict) for record in records):
         raise DataError(f"{where}: each detection must be a JSON object, with names for its values")
-    columns = {}
-    for key in dict.fromkeys(key for record in records for key in record):
-        try:
-            columns[key] = pa.array([record.get(key) for record in records])
-        except (pa.ArrowException, OverflowError, RecursionError, UnicodeError) as error:
-            raise DataError(
-                f"{where}: the values of {key!r} do not share one type ({error}). Make them alike"
-            ) from None
-    return pa.table(columns)
+    keys = dict.fromkeys(key for record in records for key in record)
+    try:
+        return pa.table({key: _from_values([record.get(key) for record in records]) for key in keys})
+    except (RecursionError, UnicodeError) as error:
+        raise DataError(f"{where} holds a value that is nested too deeply, or is not text ({error}). Fix it") from None
+
+
+def _from_values(values: list[Any]) -> pa.Array:
+    """Values that share no Arrow type stay as text, or as JSON if some are nested."""
+    import json
+
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError):
+        if any(isinstance(value, list | dict) for value in values):
+            return pa.array([None if value is None else json.dumps(value) for value in values], pa.json_())
+        return pa.array([None if value is None else str(value) for value in values], pa.string())
 
 
 def to_table(columns: Any) -> pa.Table:
@@ -123,13 +131,18 @@ def numbers(column: Column, where: str = "a column") -> Array:
     return values
 
 
-def _parsed(texts: pa.Array, where: str) -> pa.Array:
+def without_placeholders(texts: pa.Array) -> pa.Array:
+    """Trimmed, and with null for the words that stand for a missing number."""
     import pyarrow.compute as pc
 
     texts = pc.ascii_trim_whitespace(texts)
-    missing = pc.is_in(texts, from_strings(["", "NA", "N/A", "#N/A", "null", "NULL", "None"]))
+    missing = pc.is_in(texts, from_strings(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]))
+    return pc.if_else(missing, pa.nulls(len(texts), texts.type), texts)
+
+
+def _parsed(texts: pa.Array, where: str) -> pa.Array:
     try:
-        return pc.if_else(missing, pa.nulls(len(texts), texts.type), texts).cast(pa.float64())
+        return without_placeholders(texts).cast(pa.float64())
     except pa.ArrowInvalid as error:
         value = str(error).partition(": ")[2].rpartition(" as a ")[0]
         remedy = (

@@ -18,7 +18,21 @@ class Dataset(TableInput):
     def __init__(self, name: str, files: list[Listed], reader: Reader) -> None:
         self.name, self._members = name, [reader.open(file.path) for file in files]
         filled = [member for member in self._members if member.rows != 0] or self._members
-        self.schema = schemas.unify((member.schema for member in filled), name)
+        # Each member's names as the first to use them spelled them, whatever the letter case.
+        spellings: dict[str, str] = {}
+        self._spelled: list[dict[str, str]] = []
+        for member in self._members:
+            own = member.schema.names
+            is_clear = len({column.lower() for column in own}) == len(own) and member.rows != 0
+            self._spelled.append(
+                {column: spellings.setdefault(column.lower(), column) if is_clear else column for column in own}
+            )
+        respelled = (
+            pa.schema([field.with_name(spelled[field.name]) for field in member.schema])
+            for member, spelled in zip(self._members, self._spelled, strict=True)
+            if member.rows != 0 or filled is self._members
+        )
+        self.schema = schemas.unify(respelled, name)
         self.is_coco = all(member.is_coco for member in filled)
         counts = [member.rows for member in self._members if member.rows is not None]
         self.rows = sum(counts) if len(counts) == len(files) else None
@@ -42,11 +56,13 @@ class Dataset(TableInput):
         for number, member in enumerate(self._members):
             if number == len(self._starts):
                 self._starts.append(place)
-            own = [name for name in schema.names if name in member.schema.names]
+            spelled = self._spelled[number]
+            own = [name for name in spelled if spelled[name] in schema.names]
             # One column is read even if none is wanted, for the number of rows.
             for table in member.batches(own or member.schema.names[:1]) if member.rows != 0 else ():
+                table = table.rename_columns([spelled[name] for name in table.column_names])
                 same = arrow.from_numpy(np.full(table.num_rows, number))
-                for key in self._constants.keys() - member.schema.names:
+                for key in self._constants.keys() - spelled.values():
                     table = table.append_column(key, self._constants[key].take(same))
                 waiting.append(schemas.conform(table, schema, member.name))
                 place, rows, size = place + table.num_rows, rows + table.num_rows, size + table.nbytes + 4096

@@ -66,7 +66,7 @@ def csv_parser(
         header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         if len(header) > 1 and all(re.fullmatch(r"\s*-?[\d.]+(e[-+]?\d+)?\s*", cell) for cell in header):
             raise DataError(f"{name} starts with numbers, not column names. Give --no-header and --fields")
-        columns = [cell.strip() or f"unnamed_{place}" for place, cell in enumerate(header)]
+        columns = [cell.strip() or f"unnamed_{place}" for place, cell in enumerate(header or [""])]
         first = first[found.end() :]
     schemas.require_distinct(columns, name)
     wanted, misfits = [column for column in columns if column[0] != "\0"], list[Any]()
@@ -95,10 +95,15 @@ def csv_parser(
         except pa.ArrowInvalid:
             if not misfits:
                 raise
+            remedy = (
+                "Give --fields one for each"
+                if given
+                else "The names must be on the first line, with no title above them"
+            )
             raise DataError(
                 f"{name}: the row {misfits[0].text[:80]!r} has {misfits[0].actual_columns} values, but there are "
-                f"{len(columns)} column names ({', '.join(wanted)[:80]}). The names must be on the first line, "
-                "with no title above them, and decimals need a point, not a comma"
+                f"{len(columns)} column names ({', '.join(wanted)[:80]}). {remedy}, "
+                "and decimals need a point, not a comma"
             ) from None
         if all(column.null_count for column in table.columns):  # spreadsheets leave rows of empty cells
             filled = np.logical_or.reduce([arrow.numbers(column.is_valid()) for column in table.columns])
@@ -121,6 +126,9 @@ def _narrowest(texts: pa.Array, is_key: bool) -> pa.Array:
             values = arrow.numbers(numbers)
             is_exact = not (np.abs(values) > 2**53).any() or pc.any(pc.match_substring_regex(texts, "[.eEfF]")).as_py()
             return numbers if is_exact and not is_key else texts
+    if not is_key and (filled := arrow.without_placeholders(texts)).null_count > texts.null_count:
+        narrowed = _narrowest(filled, is_key)
+        return narrowed if arrow.is_number(narrowed.type) else texts
     return texts
 
 
@@ -134,6 +142,7 @@ def _cast(texts: pa.Array, kind: pa.DataType) -> pa.Array | None:
             continue
         offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
         data, starts = np.frombuffer(texts.buffers()[2], np.uint8), offsets[:-1][np.diff(offsets) > 1]
+        starts = starts + ((data[starts] == ord("-")) & (np.diff(offsets)[np.diff(offsets) > 1] > 2))
         second = data[starts[data[starts] == ord("0")] + 1]
         return numbers if np.isin(second, list(b".eE")).all() else None  # a leading zero marks an id
     return None
@@ -156,8 +165,10 @@ def json_parser(name: str) -> Parser:
             raise DataError(f"{name} nests more than {DEEPEST_NESTING} levels deep, or has unclosed brackets. Fix it")
         try:
             table = pyarrow.json.read_json(pa.BufferReader(block), read)
+            if any(_lost_digits(column) for column in table.columns):
+                raise pa.ArrowInvalid
         except pa.ArrowInvalid:
-            # Python writes NaN and Infinity, which only its own parser takes. It also says better what is wrong.
+            # Only Python's parser takes NaN, huge ids and mixed types. It also says better what is wrong.
             remedy = "Each line must be one whole object"
             records = [
                 parse_json(line, f"{name}: the line {line[:60].decode(errors='ignore')!r}", remedy)
@@ -171,6 +182,11 @@ def json_parser(name: str) -> Parser:
         return table
 
     return parse
+
+
+def _lost_digits(column: pa.ChunkedArray) -> bool:
+    """pyarrow rounds a whole number that int64 cannot hold to a float."""
+    return column.type == pa.float64() and bool((np.abs(arrow.numbers(column)) >= 2.0**63).any())
 
 
 def _depth(block: bytes) -> int:

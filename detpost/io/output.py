@@ -28,8 +28,9 @@ def destination(path: str) -> Iterator[BinaryIO]:
         if path == "-":
             yield sys.stdout.buffer
             sys.stdout.buffer.flush()
-        elif os.path.exists(path) and not os.path.isfile(path):  # a pipe or device cannot be replaced
-            with open(path, "wb") as stream:
+        elif path.startswith(("/dev/std", "/dev/fd/")) or (os.path.exists(path) and not os.path.isfile(path)):
+            # A pipe, a device or a file that the shell has opened cannot be replaced.
+            with open(path, "ab") as stream:
                 yield stream
         else:
             with _replacing(os.path.realpath(path)) as file:

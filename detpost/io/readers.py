@@ -33,6 +33,7 @@ class Reading(NamedTuple):
     is_key: Callable[[str], bool] = lambda name: False  # a column whose text must not become a fraction
     live: bool = False
     threads: int = 1
+    is_shard: bool = False  # one of several, which may be empty
 
 
 class Reader:
@@ -47,6 +48,8 @@ class Reader:
             cause = "cannot tell the format of" if os.path.exists(path) else "there is no file"
             raise (UsageError if os.path.exists(path) else DataError)(f"{cause} {path}. Check its name, or give --from")
         if kind == "parquet":
+            if os.path.exists(path) and not os.path.isfile(path):
+                raise UsageError(f"Parquet is read by seeking, which {path} does not allow. Pipe it to - instead")
             return tables.ParquetInput(path)
         with reading(name, "readable"), contextlib.ExitStack() as cleanup:
             stream = _Stream(
@@ -94,6 +97,9 @@ class Reader:
             first = next(blocks, b"")
             if kind == "csv":
                 if not first and self._options.columns is None:
+                    if self._options.is_shard:
+                        yield pa.table({})
+                        return
                     raise DataError(f"{name} is empty, without even column names. Check what wrote it")
                 parse, first = lines.csv_parser(first, name, self._options.columns, self._options.is_key)
             else:

@@ -1,5 +1,6 @@
 """One schema for blocks or shards whose columns differ in order, presence or type."""
 
+import re
 from collections.abc import Iterable
 
 import pyarrow as pa
@@ -19,6 +20,15 @@ def unify(schemas: Iterable[pa.Schema], where: str, numbers_to_text: bool = True
             kinds.setdefault(field.name, []).append(field.type)
     return pa.schema(
         [(name, _common_type(found, f"{where}: column {name!r}", numbers_to_text)) for name, found in kinds.items()]
+    )
+
+
+def is_blank(schema: pa.Schema) -> bool:
+    """Whether JSON has shown no box so far: no records, or records whose lists were all empty."""
+    text = " ".join(str(field.type) for field in schema)
+    numbers = len(re.findall(r"\b(?:int64|double)\b", text))
+    return not schema.names or (
+        "list<item: null>" in text and numbers < 4 and not re.search(r"list<item: (?!null)", text)
     )
 
 

@@ -41,7 +41,9 @@ class LiveInput(TableInput):
 
     def __init__(self, name: str, tables: Iterator[pa.Table], types_are_guessed: bool) -> None:
         self.name, self._first, self.types_are_guessed = name, next(tables), types_are_guessed
-        while not self._first.num_rows and (later := next(tables, None)) is not None:
+        while (not self._first.num_rows or schemas.is_blank(self._first.schema)) and (
+            later := next(tables, None)
+        ) is not None:
             self._first = later
         self.schema, self._rest = self._first.schema, tables
 

@@ -87,9 +87,11 @@ def _json_objects(names: list[str], columns: list[Any], before: str = "", after:
 
 
 def _json_values(column: Any) -> pa.Array:
-    column = arrow.plain(column)
+    is_json, column = isinstance(column.type, pa.JsonType), arrow.plain(column)
     kind = column.type
-    if pa.types.is_floating(kind):
+    if is_json:
+        texts = pc.replace_substring_regex(column.cast(pa.string()), "[\r\n]", " ")
+    elif pa.types.is_floating(kind):
         column = column.cast(pa.float32()) if pa.types.is_float16(kind) else column
         texts = column.cast(pa.string())
         if not np.isfinite(arrow.numbers(column.drop_null())).all():

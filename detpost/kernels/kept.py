@@ -8,6 +8,7 @@ changes a result.
 
 import cython
 from cython.cimports import numpy as cnp
+from cython.cimports.libc.float import DBL_MAX
 from cython.cimports.libc.math import INFINITY, exp2, log2
 from cython.cimports.libc.stdint import int32_t, int64_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc, realloc
@@ -280,6 +281,7 @@ def pull(kept: cython.pointer[Kept], bucket: uint64_t, box: cython.pointer[real]
 @cython.exceptval(check=False)
 def cell_of(coordinate: cython.double, per_cell: cython.double) -> int64_t:
     """Never falls as the coordinate rises, which is all that exactness needs."""
+    coordinate = min(max(coordinate, -DBL_MAX), DBL_MAX)  # a reach can overflow
     return cython.cast(int64_t, min(max(coordinate * per_cell, -1e18), 1e18))
 
 

@@ -89,7 +89,8 @@ def _read(source: Any, name: str, prior_format: str) -> tuple[Array, Array | Non
         row = int(bad.argmax())
         raise DataError(
             f"{name}: prior {row} is ({', '.join(f'{value:g}' for value in priors[row])}), which is flipped or "
-            f"not finite as {prior_format}. Give its format with --prior-format, such as cxcywh"
+            f"not finite as {prior_format}. Give its format with --prior-format: cxcywh for centres and sizes, "
+            "or cycxhw if y comes first, as in TensorFlow"
         )
     if FORMATS[prior_format][0] is not Encoding.CORNERS and looks_like_corners(priors[:, :2], priors[:, 2:]):
         raise DataError(f"{name}: every prior looks like two corners, not {prior_format}. Give --prior-format xyxy")

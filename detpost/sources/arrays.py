@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from detpost import keypoints
 from detpost import labels as label_codes
 from detpost.boxes import Array, for_kernels, working_type
 from detpost.engines.contract import NO_LIMIT, Engine
@@ -50,7 +51,11 @@ class ArraySource:
             None if settings.valid_count is None else base.per_image_counts(settings.valid_count, "--valid-count")
         )
         self._originals, self._coco = base.originals(settings), None
-        self._first = first = files[0].open()
+        # An empty array, as `numpy.array([])` makes it, says nothing of the others' types and classes.
+        self._first_number, first = next(
+            ((number, dump) for number, file in enumerate(files) if (dump := file.open()).scores.shape[1]), None
+        ) or (0, files[0].open())
+        self._first = first
         if self._names and first.classes is not None and len(self._names) < first.classes - (settings.background == -1):
             raise DataError(
                 f"--class-names has {len(self._names)} names, but the scores have {first.classes} classes. "
@@ -75,7 +80,7 @@ class ArraySource:
     def tasks(self) -> Iterator[Task]:
         images = 0
         for number, file in enumerate(self._files):
-            opened = self._ready(file, file.open() if number else self._first, images, number == len(self._files) - 1)
+            opened = self._ready(file, self._open(number), images, number == len(self._files) - 1)
             count = len(opened.spans)
             images += count
             for start, stop in pairwise(self._edges(opened)):
@@ -87,9 +92,18 @@ class ArraySource:
                     (number + (stop / count if count else 1)) / len(self._files),
                 )
 
+    def _open(self, number: int) -> Dump:
+        dump = self._first if number == self._first_number else self._files[number].open()
+        if dump.scores.shape[1]:
+            return dump
+        empty = _each_array(
+            self._first, lambda values: np.empty((len(dump.scores), 0, *values.shape[2:]), values.dtype)
+        )
+        return dataclasses.replace(empty, name=dump.name, stored=())
+
     def _pad_to(self, limit: int) -> int:
         if limit == NO_LIMIT:
-            dumps = (file.open() if number else self._first for number, file in enumerate(self._files))
+            dumps = map(self._open, range(len(self._files)))
             limit = max(dump.scores.shape[1] * self._scores_a_row(dump) for dump in dumps)
         if limit > _MOST_PADDED_ROWS:
             raise UsageError(f"--emit padded would write {limit:,} rows an image. Give a smaller --max-per-image")
@@ -138,14 +152,14 @@ class ArraySource:
                 f"--valid-count is above the number of rows for image {over.argmax()} of {dump.name}. Fix the array"
             )
         anchors = self._rule_for(dump).anchors
-        if first_image == 0:
+        if dump is self._first or (first_image == 0 and dump.image_ids is not None):
             in_use = slice(0, 0) if not len(spans) else slice(0, spans[0, 2] if self._valid is None else self._valid[0])
             checks.check_scores(dump, self._settings, in_use, anchors)
             checks.check_boxes(dump, self._settings, in_use, anchors)
         placement = None
         if self._originals is not None:
             if dump.image_ids is not None or self._files_are_images:
-                placement = self._originals.by_key(ids.tolist())
+                placement = self._originals.by_key(ids.tolist(), self._files_are_images)
             else:
                 placement = self._originals.for_batch(file.source, first_image, slabs, is_last, len(self._files) > 1)
             ids = ids if placement.ids is None else placement.ids
@@ -230,24 +244,19 @@ class ArraySource:
             carried[name] = checks.dequantized(
                 values, quantization(settings, "keypoints" if name == part.keypoints else "all")
             )
-        averages = outcome.merges is not None and settings.method != "union"
-        if part.keypoints and (rule.anchors is not None or placement or averages):
-            from detpost import keypoints
+        if (name := part.keypoints or "") and (rule.anchors is not None or placement or outcome.merges):
 
-            slabs, rows = at
-            if outcome.merges and averages:
-                owner_slabs = np.zeros(len(outcome.rows), np.intp)
-                owner_slabs[kept.positions] = slabs
-                slabs, rows = owner_slabs[outcome.merges.owners], outcome.rows[outcome.merges.members]
-            points = checks.dequantized(part.carried[part.keypoints][slabs, rows], quantization(settings, "keypoints"))
-            points = keypoints.decoded(
-                points, settings, part.y_first, None if rule.anchors is None else rule.anchors.table[rows]
-            )
-            if outcome.merges and averages:
-                points = outcome.merges.averages(points, kept.positions)
-            if placement:
-                points[..., :2] = placement.to_original(points[..., :2], kept.images)
-            carried[part.keypoints] = points.reshape(carried[part.keypoints].shape)
+            def points_of(positions: Array, images: Array) -> Array:
+                rows = outcome.rows[positions]
+                values = checks.dequantized(
+                    part.carried[name][spans[images, 0], rows], quantization(settings, "keypoints")
+                )
+                return keypoints.decoded(
+                    values, settings, part.y_first, None if rule.anchors is None else rule.anchors.table[rows]
+                )
+
+            points = keypoints.following_boxes(points_of, settings, outcome, kept, placement)
+            carried[name] = points.reshape(carried[name].shape)
         if placement:
             boxes = placement.to_original(boxes.reshape(-1, 2, 2), kept.images).reshape(-1, 4)
         if settings.emit == "padded":

@@ -50,6 +50,10 @@ class BoxColumns:
             fields = dict(zip((field.name for field in column.type), column.flatten(), strict=True))
             return [arrow.numbers(fields[name], where) for name in self.sides]
         if arrow.is_text(column.type):  # a list as pandas or NumPy prints it
+            if pc.any(pc.match_substring(column, "{")).as_py():
+                raise DataError(
+                    f"{where} holds Python dicts as text. Save the table as Parquet or JSON lines, or flatten the box"
+                )
             column = pc.split_pattern_regex(pc.utf8_trim(column, "[]() "), r"[,\s]+")
         if not arrow.is_list(column.type):
             if column.null_count < len(column):

@@ -56,6 +56,11 @@ def _remedy(dump: Dump, settings: Settings, outside: Array) -> str:
         and (first := int(outside.argmax())) > 0
         and 2 * outside[first:].sum() >= len(outside) - first
     ):
+        if first == len(outside) - 1:
+            return (
+                "Only the last column is affected. If it is an angle, the boxes are rotated, "
+                "which detpost cannot suppress; if not, skip it in --fields"
+            )
         fields = ",".join(field for field in settings.fields or () if not field.startswith("scores"))
         return (
             f"Only the last {len(outside) - first} columns are affected; if they are masks or keypoints, "
@@ -98,6 +103,18 @@ def check_boxes(dump: Dump, settings: Settings, rows: slice, anchors: Anchors | 
             f"{dump.name}: the boxes look decoded already, not like offsets. "
             f"Give --priors none, or --decode {settings.decode} if they are offsets"
         )
+    is_model_head = (
+        dump.packed is not None and settings.bundle.grid is not None and dump.encoding is Encoding.CENTER_SIZE
+    )
+    if anchors is None and is_model_head and "flipped" not in settings.typed:
+        sizes = _real(dump.columns[2][0, rows], settings, "boxes")
+        if (sizes < 0).sum() > max(8, sizes.size // 100) and np.abs(
+            _real(dump.columns[0][0, rows], settings, "boxes")
+        ).max() < 16:
+            raise DataError(
+                f"{dump.name}: many widths are negative, so the boxes look like offsets, not decoded ones. "
+                "Give the model's own --preset, such as yolox, or --flipped keep if they are decoded"
+            )
     if settings.images is None or settings.bundle.operator or not settings.preset:
         return
     if settings.bundle.grid is not None and settings.input_size is not None and anchors is None:

@@ -10,8 +10,11 @@ from detpost.errors import DataError, UsageError
 from detpost.io import arrays
 from detpost.io.listing import Listed
 from detpost.settings import ARRAY_ROLES, Settings
-from detpost.sources import layout
+from detpost.sources import layout, names
 from detpost.sources.layout import Dump
+
+_ROLE_OF_ARRAY = {"boxes": "box", "scores": "score", "labels": "label"}
+_COUNT_NAMES = ("numdetections", "numdets", "validcount", "validdetections")
 
 
 class DumpFile(NamedTuple):
@@ -71,18 +74,34 @@ def _open_separate(named: dict[str, str], settings: Settings) -> Dump:
     return layout.separate({role: arrays.load(name) for role, name in named.items()}, title, settings)
 
 
+def _open_bundle(path: str, keys: list[str], found: dict[str, str], settings: Settings) -> Dump:
+    """Other arrays beside the boxes and scores may change which rows belong together."""
+    if "valid_count" not in settings.stated and (counts := [key for key in keys if names.normal(key) in _COUNT_NAMES]):
+        raise UsageError(
+            f"{path} has {counts[0]!r}, so some rows may be padding. Give --valid-count {path}:{counts[0]}, or none"
+        )
+    dump = _open_separate(found, settings)
+    for key in names.having("image", keys) + names.having("frame", keys) if "group_by" not in settings.stated else ():
+        if len(dump.scores) == 1 and (ids := arrays.load(f"{path}:{key}")).shape == dump.scores.shape[1:2] != (1,):
+            layout.require_numbers(ids, f"{path}:{key}")
+            dump.image_ids = ids[None]
+            break
+    return dump
+
+
 def _open_one(path: str, settings: Settings) -> Dump:
     if arrays.is_whole_archive(path):
         keys = arrays.keys_of(path)
         found = {}
         for role in (*ARRAY_ROLES, "packed"):
-            if key := next((key for key in (*settings.bundle.keys.get(role, ()), role) if key in keys), None):
+            usual = names.having(_ROLE_OF_ARRAY.get(role, role), keys)
+            if key := next((key for key in (*settings.bundle.keys.get(role, ()), role, *usual) if key in keys), None):
                 found[role] = f"{path}:{key}"
         packed = found.pop("packed", None)
         if settings.fields is not None and packed:
             return layout.packed(arrays.load(packed), path, settings)
         if {"boxes", "scores"} <= found.keys():
-            return _open_separate(found, settings)
+            return _open_bundle(path, keys, found, settings)
         if len(keys) != 1:
             raise UsageError(
                 f"{path} holds {', '.join(keys) or 'nothing'}. Name the arrays, as in {path}:KEY, or give a --preset "

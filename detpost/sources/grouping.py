@@ -54,6 +54,17 @@ def count_images(source: TableInput, keys: Sequence[str]) -> int:
     return _survey(source, keys).total
 
 
+class KeyCounter:
+    """Counts the distinct values that some columns take together, over many batches."""
+
+    def __init__(self, columns: Sequence[str]) -> None:
+        self._columns, self._seen = columns, _Images()
+
+    def see(self, table: pa.Table) -> int:
+        self._seen.numbers(_hashes([arrow.plain(table[name]) for name in self._columns], table.num_rows))
+        return self._seen.total
+
+
 def _survey(source: TableInput, keys: Sequence[str]) -> "_Images":
     images = _Images()
     for runs in _runs(source.batches(keys), keys, source) if keys else ():
@@ -75,19 +86,22 @@ class _Runs(NamedTuple):
         return np.diff(self.starts, append=self.table.num_rows)
 
     def hashes(self) -> Array:
-        """Exact for one whole-number key. Otherwise a collision only makes two images travel together."""
-        mixed = np.zeros(len(self.starts), np.uint64)
-        for head in self.heads:
-            if pa.types.is_integer(head.type):
-                values = arrow.numbers(head).astype(np.uint64)
-            else:
-                numbers, distinct = arrow.codes(head)
-                values = np.array([hash(repr(value)) for value in distinct.to_pylist()], np.int64).view(np.uint64)[
-                    numbers
-                ]
-            mixed = mixed * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ (mixed >> np.uint64(29))) + values
-        return mixed
+        return _hashes(self.heads, len(self.starts))
+
+
+def _hashes(columns: Sequence[pa.Array], rows: int) -> Array:
+    """Exact for one whole-number key. Otherwise a collision only makes two images travel together."""
+    mixed = np.zeros(rows, np.uint64)
+    for column in columns:
+        if pa.types.is_integer(column.type):
+            values = arrow.numbers(column.fill_null(0) if column.null_count else column).astype(np.uint64)
+        else:
+            numbers, distinct = arrow.codes(column)
+            listed = (distinct.cast(pa.string()) if pa.types.is_temporal(distinct.type) else distinct).to_pylist()
+            values = np.array([hash(repr(value)) for value in listed], np.int64).view(np.uint64)[numbers]
+        mixed = mixed * np.uint64(0x9E3779B97F4A7C15)
+        mixed = (mixed ^ (mixed >> np.uint64(29))) + values
+    return mixed
 
 
 def _runs(batches: Iterable[pa.Table], keys: Sequence[str], source: TableInput) -> Iterator[_Runs]:

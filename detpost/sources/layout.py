@@ -7,10 +7,9 @@ import numpy as np
 
 from detpost.boxes import FORMATS, Array, Encoding, shifted
 from detpost.errors import DataError, UsageError
+from detpost.keypoints import NAMES as KEYPOINT_NAMES
 from detpost.settings import Settings
 from detpost.sources import names
-
-_KEYPOINT_NAMES = ("keypoints", "landmarks", "kpts")
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -48,6 +47,8 @@ def separate(arrays: dict[str, Array], name: str, settings: Settings) -> Dump:
     assert boxes is not None and scores is not None
     require_numbers(boxes, f"{name}: boxes")
     require_numbers(scores, f"{name}: scores")
+    if settings.group_by or settings.column:
+        raise UsageError("--group-by and --column are for tables and packed rows, not separate arrays. Leave them out")
     shapes = f"{name}: boxes have shape {list(boxes.shape)} and scores {list(scores.shape)}"
     if boxes.shape == (0,):  # an empty list, saved as it was
         boxes = boxes.reshape(0, 4)
@@ -175,7 +176,7 @@ def _assign_fields(views: dict[str, Array], rows: Array, stored: Array, name: st
     dump.carried = carried
     if offsets := names.find_offsets(single, chosen, name):
         dump.columns = shifted(columns, dump.encoding, [views[field] for field in offsets])
-    dump.keypoints = next((field for field in carried if field.lower() in _KEYPOINT_NAMES), None)
+    dump.keypoints = next((field for field in carried if field.lower() in KEYPOINT_NAMES), None)
     if clash := carried.keys() & {"image", "label", "score", "x1", "y1", "x2", "y2", "index", "source"}:
         raise UsageError(
             f"--fields carries {min(clash)!r}, which is also an output column. Rename it, or skip it with _"

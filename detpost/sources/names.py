@@ -131,7 +131,8 @@ def find_box(
         return Box(tuple(found), X_FIRST_FORMAT[encoding], y_first)
     raise UsageError(
         f"{where} has no complete box among: {', '.join(names)}. Name its columns, such as x1,y1,x2,y2 "
-        "or cx,cy,w,h, on the first line with no title above them, or map them with --column x1=COL,y1=COL,..."
+        "or cx,cy,w,h, on the first line with no title above them, "
+        "or map them with --column x1=COL,y1=COL,x2=COL,y2=COL"
     )
 
 
@@ -153,7 +154,7 @@ def find_offsets(names: Sequence[str], chosen: Mapping[str, str], where: str) ->
 
 
 def check_roles(chosen: Mapping[str, str]) -> None:
-    roles = (*BOX_ROLES, "box", "score", "label", "offset_x", "offset_y", "model", "rotation")
+    roles = (*BOX_ROLES, "box", "score", "label", "offset_x", "offset_y", "detections", "model", "rotation")
     for role in chosen:
         if role not in roles:
             remedy = "Give --group-by COL" if role == "image" else f"The roles are {', '.join(roles)}"

@@ -1,28 +1,53 @@
 """Flattening tables that have a row for each image into a row for each box."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from detpost.boxes import Array
-from detpost.errors import DataError
+from detpost.errors import DataError, UsageError
 from detpost.io import arrow
 from detpost.io.tables import BATCH_BYTES, TableInput, in_batches
+from detpost.settings import Settings
 from detpost.sources import names
 
 ROW_KEY = "image_row"  # numbers the input's rows, where nothing else names their images
 _PER_BOX_ROLES = (*names.BOX_ROLES, "box", "score", "label", "name")
 
 
-def flattened(source: TableInput, chosen: Mapping[str, str]) -> TableInput:
-    nested = any(pa.types.is_nested(arrow.plain_type(field.type)) for field in source.schema)
-    return _Flattened(source, chosen) if nested and _Finder(chosen).next_to_open(source.schema) else source
+def flattened(source: TableInput, settings: Settings) -> TableInput:
+    """The source itself, unless it has several boxes a row, or a key or label inside a struct."""
+    if not any(pa.types.is_nested(arrow.plain_type(field.type)) for field in source.schema):
+        return source
+    finder = _Finder(settings)
+    is_flat = finder.next_to_open(source.schema) is None and not finder.buried(source.schema)
+    return source if is_flat else _Flattened(source, finder)
 
 
 class _Finder:
-    def __init__(self, chosen: Mapping[str, str]) -> None:
+    def __init__(self, settings: Settings) -> None:
+        chosen = settings.column or {}
         self._chosen = {names.normal(column): role for role, column in chosen.items()}
+        self._named = {*chosen.values(), *(settings.group_by or ())}
+
+    def buried(self, fields: Sequence[pa.Field]) -> dict[str, tuple[str, str]]:
+        """Fields of structs that deserve a column: those named as `struct.field`, and a missing key or label."""
+        found: dict[str, tuple[str, str]] = {}
+        present = {field.name for field in fields}
+        roles = {self.role(field.name) for field in fields if not pa.types.is_nested(arrow.plain_type(field.type))}
+        wanted = set() if roles & {"image", "frame"} else {"image", "frame", "sequence"}
+        wanted |= set() if roles & {"label", "name"} else {"label", "name"}
+        for outer in (field for field in fields if pa.types.is_struct(field.type)):
+            for inner in (field.name for field in outer.type if not pa.types.is_nested(field.type)):
+                dotted = f"{outer.name}.{inner}"
+                if dotted in self._named or (self.role(inner) in wanted and self.role(outer.name) != "image"):
+                    found[dotted if dotted in self._named or inner in {*present, *found} else inner] = outer.name, inner
+        return {name: place for name, place in found.items() if name not in present}
+
+    def rivals(self, fields: Sequence[pa.Field], name: str) -> list[str]:
+        """The other columns that hold boxes of their own, such as the ground truth beside predictions."""
+        return [field.name for field in fields if field.name != name and self._holds_boxes(field.type)]
 
     def role(self, name: str) -> str | None:
         return self._chosen.get(names.normal(name)) or names.role_of(name)
@@ -38,12 +63,13 @@ class _Finder:
         for name in (name for name in lists if self.role(name) == "box"):
             listed_scores = any(self.role(other) == "score" for other in lists)
             return name if listed_scores or pa.types.is_nested(arrow.plain_type(kinds[name].value_type)) else None
-        for name, kind in kinds.items():
-            if pa.types.is_struct(kind) and self._is_one_box(kind):
-                return None
-            if self._holds_boxes(kind):
-                return name
-        return None
+        holders = [name for name, kind in kinds.items() if self._holds_boxes(kind)]
+        holders = [name for name in holders if self.role(name) == "detections"] or holders
+        if not holders or any(pa.types.is_struct(kinds[name]) and self._is_one_box(kinds[name]) for name in holders):
+            return None
+        if holders[1:]:
+            raise UsageError(f"both {holders[0]!r} and {holders[1]!r} hold boxes. Choose with --column detections=COL")
+        return holders[0]
 
     def _has_sides(self, columns: Sequence[str]) -> bool:
         return len({self.role(name) for name in columns} & set(names.BOX_ROLES)) >= 4
@@ -63,13 +89,12 @@ class _Finder:
 
 
 class _Flattened(TableInput):
-    def __init__(self, source: TableInput, chosen: Mapping[str, str]) -> None:
-        self._source, self._finder = source, _Finder(chosen)
+    def __init__(self, source: TableInput, finder: _Finder) -> None:
+        self._source, self._finder = source, finder
         self.name, self.is_live, self.is_coco = source.name, source.is_live, source.is_coco
         self.partitions, self.file_column = source.partitions, source.file_column
         self.types_are_guessed, self.model_of_file = source.types_are_guessed, source.model_of_file
-        scalars = [field.name for field in source.schema if not pa.types.is_nested(arrow.plain_type(field.type))]
-        self._numbers_rows = not {"image", "frame"} & set(map(names.role_of, scalars))
+        self._siblings: set[str] = set()  # columns that came out of a struct
         self._alongside: dict[str, list[str]] = {}  # the lists that run parallel to a list of boxes
         self._unread = source.batches()
         self._first = next(self._unread, None) or arrow.empty_table(source.schema)
@@ -89,15 +114,25 @@ class _Flattened(TableInput):
     def _flatten(self, table: pa.Table, place: int, is_top: bool = True) -> Iterator[pa.Table]:
         """At least one table."""
         name = self._finder.next_to_open(table.schema)
+        if name is not None and self._finder.role(name) == "detections":
+            table = table.drop_columns(self._finder.rivals(table.schema, name))
         if name is None:
+            for column, (outer, inner) in self._finder.buried(table.schema).items():
+                table = table.append_column(
+                    column, arrow.whole(table[outer]).flatten()[table[outer].type.get_field_index(inner)]
+                )
             yield table
         elif pa.types.is_struct(arrow.plain_type(table[name].type)):
             yield from self._flatten(self._unnest(table, name), place, is_top)
         else:
-            if is_top and self._numbers_rows:
+            if is_top and not {"image", "frame"} & set(map(names.role_of, self._scalars(table))):
                 table = table.add_column(0, ROW_KEY, arrow.from_numpy(np.arange(place, place + table.num_rows)))
             for part in self._explode(table, name, place):
                 yield from self._flatten(part, place, is_top=False)
+
+    def _scalars(self, table: pa.Table) -> list[str]:
+        flat = [field.name for field in table.schema if not pa.types.is_nested(arrow.plain_type(field.type))]
+        return flat + list(self._finder.buried(table.schema))
 
     def _unnest(self, table: pa.Table, name: str) -> pa.Table:
         struct = arrow.plain(table[name])
@@ -106,6 +141,7 @@ class _Flattened(TableInput):
             if field.name in columns and self._finder.role(field.name) in _PER_BOX_ROLES:
                 columns[f"outer_{field.name}"] = columns.pop(field.name)
             columns[f"{name}_{field.name}" if field.name in columns else field.name] = values
+        self._siblings |= columns.keys() - table.column_names
         return pa.table(columns)
 
     def _explode(self, table: pa.Table, name: str, place: int) -> Iterator[pa.Table]:
@@ -124,14 +160,13 @@ class _Flattened(TableInput):
             of_structs = self._finder.role(name) not in _PER_BOX_ROLES and pa.types.is_struct(
                 lists[name].type.value_type
             )
+            # Equal lengths that never vary may be chance, as with a size of two beside two boxes.
+            telling = lists if np.unique(counts).size > 1 else self._siblings
+            matching = [key for key in lists if key in telling and np.array_equal(lengths[key], counts)]
             self._alongside[name] = [
                 key
                 for key in lists
-                if key == name
-                or (
-                    not of_structs
-                    and (self._finder.role(key) in _PER_BOX_ROLES or np.array_equal(lengths[key], counts))
-                )
+                if key == name or (not of_structs and (self._finder.role(key) in _PER_BOX_ROLES or key in matching))
             ]
         alongside = self._alongside[name]
         for key in alongside:

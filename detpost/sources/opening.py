@@ -100,6 +100,7 @@ def _source(
             is_key=lambda name: names.normal(name) in keys or names.role_of(name) in ("image", "sequence"),
             live=settings.grouped and is_single,
             threads=threads,
+            is_shard=not is_single,
         )
     )
     if is_single:

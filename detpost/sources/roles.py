@@ -13,6 +13,7 @@ from detpost.io.tables import TableInput
 from detpost.settings import Settings
 from detpost.sources import names
 from detpost.sources.box_columns import BoxColumns
+from detpost.sources.grouping import KeyCounter
 
 _MEASURES = ("area", "iscrowd", "objectness", "merged")  # may repeat without naming anything
 _TIMES = ("time", "timestamp", "t", "ts", "seconds", "pts")  # may name an image even as fractions
@@ -44,6 +45,18 @@ class Doubt:
                 raise self._error(name)
 
 
+class SplitDoubt:
+    """Watches whether a column tells apart rows that have the same image key."""
+
+    def __init__(self, key: str, other: str, where: str) -> None:
+        self.columns, self._where = [key, other], where
+        self._alone, self._together = KeyCounter([key]), KeyCounter([key, other])
+
+    def see(self, table: pa.Table) -> None:
+        if self._alone.see(table) < self._together.see(table):
+            raise _ask_for_composite(self.columns[0], self._where, self.columns[1])
+
+
 class Roles(NamedTuple):
     box: BoxColumns
     score: str | None
@@ -51,7 +64,7 @@ class Roles(NamedTuple):
     keys: list[str]
     offsets: tuple[str, ...]
     model: str | None
-    doubts: list[Doubt]
+    doubts: list[Doubt | SplitDoubt]
 
 
 def find(source: TableInput, settings: Settings) -> Roles:
@@ -70,16 +83,22 @@ def find(source: TableInput, settings: Settings) -> Roles:
     placing = (*offsets, *names.having("offset_x", columns), *names.having("offset_y", columns))
     claimed = {*box.columns, *placing, model, score, label, source.file_column, *names.having("name", columns)}
     free = [field.name for field in source.schema if field.name not in claimed and _could_be_key(field.type)]
-    doubts = []
+    doubts: list[Doubt | SplitDoubt] = []
     if "group_by" in settings.stated:
         keys = [names.named(key, columns, "--group-by", where) for key in settings.group_by or ()]
     else:
         images, frames = names.having("image", free), names.having("frame", free)
         keys = (images + frames)[:1]
-        if frames:  # frame numbers start again in each video
-            beside = dict.fromkeys([*images, *frames, *names.having("sequence", free), *source.partitions])
-            others = [name for name in beside if name in free and name not in keys]
-            doubts.append(Doubt(others, False, partial(_ask_for_composite, keys[0], where)))
+        others = [name for name in free if name not in keys]
+        videos = [name for name in others if names.role_of(name) == "sequence"]
+        if frames and not images:  # frame numbers start again in each video
+            videos += [name for name in others if name in source.partitions and name not in videos]
+            doubts.append(Doubt(videos, False, partial(_ask_for_composite, keys[0], where)))
+            videos = []
+        splitting = [
+            name for name in others if name in (*images, *frames, *videos) or names.normal(name) in ("source", *_TIMES)
+        ]
+        doubts += [SplitDoubt(key, name, where) for key in keys for name in splitting]
     unclaimed = [name for name in free if name not in keys and names.normal(name) not in _MEASURES]
     if not keys and "group_by" not in settings.stated:
         doubts.append(Doubt(unclaimed, True, lambda name: names.ask_for_key("image", name, where)))

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from detpost import keypoints, methods
 from detpost import labels as label_codes
-from detpost import methods
-from detpost.boxes import FORMATS, Array, for_kernels, from_corners, shifted
+from detpost.boxes import FORMATS, Array, for_kernels, from_corners, shifted, working_type
 from detpost.engines.contract import Engine
 from detpost.errors import DataError, UsageError
-from detpost.io import arrow
+from detpost.io import arrow, schemas
 from detpost.io.tables import MemoryInput, TableInput
 from detpost.io.writers import Piece
 from detpost.labels import Labels
@@ -51,10 +51,10 @@ class TableSource:
         if settings.emit == "padded" or settings.activation == "softmax":
             option = "--emit padded" if settings.emit == "padded" else "--activation softmax"
             raise UsageError(f"{option} is for arrays, and {source.name} is a table. Choose another")
-        if not source.schema.names:  # JSON with no records, which still gives the usual columns
+        if schemas.is_blank(source.schema):  # JSON with no boxes, which still gives the usual columns
             source = MemoryInput(arrow.empty_table(_USUAL_COLUMNS), source.name)
             settings = dataclasses.replace(settings, column=None, group_by=("image",))
-        self._source = source = nested.flattened(source, settings.column or {})
+        self._source = source = nested.flattened(source, settings)
         self._roles = found = roles.find(source, settings)
         if settings.method == "wbf":
             files = len(set(source.model_of_file.values()))
@@ -144,6 +144,10 @@ class TableSource:
             key = "/".join(str(table[name][row].as_py()) for name in found.keys)
             return f"{place}, image {key}" if found.keys else place
 
+        labels = None if found.label is None else arrow.plain(table[found.label])
+        if labels is not None and labels.null_count and self._settings.invalid == "drop":
+            scores = np.where(arrow.numbers(labels.is_null()), np.nan, scores.astype(working_type(scores.dtype)))
+            labels = labels.fill_null(labels.drop_null()[0]) if labels.null_count < len(labels) else None
         placement = self._originals.by_key(self._ids(table, chunk).tolist()) if self._originals else None
         sides = tuple(map(for_kernels, found.box.read(table, partial(locate, 0))))
         if found.offsets:
@@ -154,7 +158,7 @@ class TableSource:
             scores,
             spans,
             locate,
-            None if found.label is None else _labels(table[found.label], f"{where}: column {found.label!r}", locate),
+            None if labels is None else _labels(labels, f"{where}: column {found.label!r}", locate),
             None,
             None if self._limits is None else self._limits[first_image : first_image + len(spans)],
             placement.bounds() if placement and self._settings.clip_boxes == "before" else None,
@@ -186,6 +190,30 @@ class TableSource:
             else np.array(heads.cast(pa.string()).to_pylist(), object)
         )
 
+    def _moved_keypoints(
+        self, table: pa.Table, outcome: Outcome, kept: Kept, placement: "Placement | None"
+    ) -> dict[str, pa.Array]:
+        name = next((name for name in table.column_names if name.lower() in keypoints.NAMES), None)
+        if name is None or (self._settings.method == "union" and not placement and not self._roles.offsets):
+            return {}
+        where, column = f"{self._source.name}: column {name!r}", arrow.plain(table[name])
+        lengths = arrow.list_lengths(column) if arrow.is_list(column.type) else None
+        if lengths is None or (lengths != lengths[:1]).any() or pa.types.is_nested(column.type.value_type):
+            raise DataError(
+                f"{where} must hold equally long lists of numbers, to move with the boxes. Flatten or rename it"
+            )
+        values = arrow.numbers(column.flatten(), where).reshape(len(column), int(lengths.max(initial=0)))
+
+        def points_of(positions: Array, images: Array) -> Array:
+            rows = outcome.rows[positions]
+            points = keypoints.decoded(values[rows].astype(np.float64), self._settings, False, None)
+            for axis, offset in enumerate(self._roles.offsets):
+                points[..., axis] += arrow.numbers(table[offset])[rows, None]
+            return points
+
+        moved = keypoints.following_boxes(points_of, self._settings, outcome, kept, placement)
+        return {name: arrow.from_numpy(moved.reshape(len(moved), values.shape[1]))} if values.size else {}
+
     def _emit(
         self,
         table: pa.Table,
@@ -198,10 +226,12 @@ class TableSource:
         found, index = self._roles, chunk.places_of(kept.rows)
         if self._settings.emit == "indices":
             return base.indices(kept, kept.images + first_image, index)
-        rows, box, changed = arrow.take(table, kept.rows), found.box, {}
+        rows, box, changed = arrow.take(table, kept.rows), found.box, dict[str, pa.Array]()
         rescores = self._settings.activation != "none" or self._settings.method in (*methods.SOFT, "wbf")
         moves = bool(placement or found.offsets or outcome.merges)
         scores = outcome.scores[kept.positions] if self._coco or rescores else None
+        if moves:
+            changed |= self._moved_keypoints(table, outcome, kept, placement)
         if self._coco or moves or (self._settings.flipped == "sort" and box.format == "xyxy"):
             boxes = outcome.boxes.take(kept.positions, axis=0)
             if placement:
@@ -211,11 +241,14 @@ class TableSource:
                 columns = self._coco.columns(ids, kept.images, kept.labels, boxes, scores)
                 if not moves and box.format == "xywh":  # as they were, with no rounding through corners
                     columns["bbox"] = np.stack(box.read(rows), axis=1)
-                return columns
+                results, used = arrow.to_table(columns), {*box.columns, found.score, found.label, *found.keys, *columns}
+                for name, column in (changed | dict(zip(rows.column_names, rows.columns, strict=True))).items():
+                    results = results if name in used else results.append_column(name, changed.get(name, column))
+                return results
             sides = list(from_corners(boxes, box.format).T)
             if not moves:  # sorting only swaps values, so their types stay
                 sides = [new.astype(old.dtype) for new, old in zip(sides, box.read(table), strict=True)]
-            changed = box.rewritten(rows, sides)
+            changed |= box.rewritten(rows, sides)
         if scores is not None and found.score is not None:
             changed[found.score] = arrow.from_numpy(scores)
         if outcome.merges:
@@ -241,15 +274,17 @@ def _fractional(kind: pa.DataType) -> pa.DataType:
     return pa.float64() if pa.types.is_integer(kind) else kind
 
 
-def _labels(stored: pa.ChunkedArray, where: str, locate: Callable[[int, int], str]) -> Labels:
-    column = arrow.plain(stored)
+def _labels(column: pa.Array, where: str, locate: Callable[[int, int], str]) -> Labels:
     if column.null_count:
         raise DataError(
-            f"{locate(0, arrow.first_null(column))}: the label is missing. Fill it in, or give --column label=none"
+            f"{locate(0, arrow.first_null(column))}: the label is missing. Fill it in, "
+            "or skip such rows with --invalid drop"
         )
     if not arrow.is_text(column.type):
         return label_codes.encode(arrow.numbers(column, where), where, negative_is_padding=False)
     codes, distinct = arrow.codes(column)
+    merged, distinct = arrow.codes(pc.utf8_trim_whitespace(distinct))  # a space after a comma makes no new class
+    codes = merged[codes]
     order = arrow.numbers(pc.sort_indices(distinct))
     values = np.array(distinct.to_pylist() or [""], object)
     return Labels(order.argsort().astype(np.int32)[codes], len(values), values[order] if len(order) else values)

@@ -5,12 +5,18 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import calls, commands
+from tests.benchmarks import calls, commands, methods
 from tests.benchmarks.timing import Results
 from tests.paths import DUMPS
 
-CALLS = {"nms": calls.nms, "cliffs": calls.cliffs, "priors": calls.priors}
-PARTS = ("start-up", *commands.WORKLOADS, *CALLS)
+CALLS = {
+    "nms": calls.nms,
+    "cliffs": calls.cliffs,
+    "priors": calls.priors,
+    "methods": methods.against_peers,
+    "crowded": methods.crowded,
+}
+PARTS = ("start-up", *commands.WORKLOADS, *CALLS, "tiled")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=PARTS, help=f"some of: {', '.join(PARTS)}")
@@ -34,4 +40,6 @@ if workloads := [name for name in arguments.parts if name in commands.WORKLOADS]
 for name in arguments.parts:
     if name in CALLS:
         CALLS[name](results)
+if "tiled" in arguments.parts:
+    methods.tiled(results, arguments.folder)
 results.finish()

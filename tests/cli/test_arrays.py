@@ -163,6 +163,23 @@ def test_archives(cli, monkeypatch):
     assert "KEY is one of: b, s" in cli.error("nms other.npz:x other.npz:s")
 
 
+def test_an_archives_other_arrays_are_not_ignored(cli):
+    np.savez("classes.npz", classes=[0, 1, 0], **THREE)
+    np.savez("images.npz", image_id=[4, 5, 4], **THREE)
+    np.savez("counted.npz", num_detections=[1], **THREE)
+    assert cli.kept("nms classes.npz") == [0, 1, 2]
+    assert cli.columns("nms images.npz")["image"] == [4, 4, 5]
+    assert "--valid-count counted.npz:num_detections" in cli.error("nms counted.npz", 2)
+
+
+def test_an_empty_array_among_many_has_no_say_in_the_types(cli):
+    for name, boxes, scores in (("1", [], []), ("2", np.float32([A]), np.float32([[0, 0.5]])), ("3", [], [])):
+        np.save(f"{name}_b.npy", boxes)
+        np.save(f"{name}_s.npy", scores)
+    found = cli.table("nms '*_b.npy' '*_s.npy'")
+    assert (found["image"].to_pylist(), str(found["x1"].type)) == (["2"], "float")
+
+
 def test_each_packed_file_is_a_batch_of_its_own(cli):
     Path("run").mkdir()
     np.save("run/b10.npy", [(0, 0.9, *A)])

@@ -72,7 +72,7 @@ def test_grouped_results_flow_out_while_input_is_still_coming():
         assert json.loads(process.communicate(timeout=60)[0])["image"] == 2
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (1, 129)])
 def test_a_signal_leaves_the_old_output_and_nothing_else(number, code):
     Path("out.parquet").write_text("earlier")
     with start("nms", "-", "--grouped", "-o", "out.parquet") as process:
@@ -111,6 +111,11 @@ def test_a_corrupt_shard_halfway_leaves_the_old_output(cli):
     Path("out.csv").write_text("earlier")
     assert "part-2.parquet is cut short, damaged" in cli.error("nms data --grouped -o out.csv")
     assert Path("out.csv").read_text() == "earlier"
+
+
+def test_a_file_that_the_shell_opened_is_appended_to():
+    shell(2 * f"detpost nms {TABLE} --max-per-image 1 --to jsonl -o /dev/stdout >> all.jsonl;")
+    assert len(Path("all.jsonl").read_text().splitlines()) == 6
 
 
 def on_terminal(*arguments):

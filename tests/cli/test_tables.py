@@ -178,6 +178,36 @@ def test_a_guess_that_could_be_wrong_is_not_made(cli, others, asked, answers):
         assert cli.kept(f"nms rows.parquet {options}") == kept
 
 
+@pytest.mark.parametrize(
+    ("key", "other"), [("image", "source"), ("image_id", "camera"), ("path", "image"), ("file", "timestamp")]
+)
+def test_a_column_that_splits_an_image_key_is_asked_about(cli, key, other):
+    rows = boxes_table([A, A2], [0.9, 0.8], **{key: [1, 1], other: ["a", "b"]})
+    assert f"--group-by {other},{key}" in cli.error("nms rows.parquet", 2, rows=rows)
+    assert cli.kept(
+        "nms rows.parquet", rows=boxes_table([A, A2], [0.9, 0.8], label=[0, 0], **{key: [1, 2], other: ["a", "b"]})
+    ) == [0, 1]
+
+
+def test_a_key_or_label_inside_a_struct(cli):
+    assert cli.kept("nms rows.parquet", rows=boxes_table([A, A2], [0.9, 0.8], meta=structs(image_id=[1, 2]))) == [0, 1]
+    rows = boxes_table([A, A2], [0.9, 0.8], kind=structs(code=[1, 2]))
+    assert cli.kept("nms rows.parquet --column label=kind.code", rows=rows) == [0, 1]
+
+
+def test_one_of_two_fields_of_detections_must_be_chosen(cli):
+    truth, found = ([{"detections": structs(xyxy=[box], score=[1])}] for box in (A, Z))
+    assert "--column detections=" in cli.error("nms rows.parquet", 2, rows=pa.table({"truth": truth, "found": found}))
+    assert cli.columns("nms rows.parquet --column detections=found")["xyxy"] == [list(Z)]
+
+
+def test_a_list_about_the_image_is_not_shared_out_among_its_boxes(cli):
+    rows = pa.table({"size": [[640, 480]], "xyxy": [[A, Z]], "scores": [[0.9, 0.8]]})
+    assert cli.columns("nms rows.parquet", rows=rows)["size"] == [[640, 480]] * 2
+    rows = pa.table({"depth": [[1, 2], [3]], "xyxy": [[A, Z], [A]], "scores": [[0.9, 0.8], [1]]})
+    assert cli.columns("nms rows.parquet", rows=rows)["depth"] == [1, 2, 3]
+
+
 def test_columns_that_cannot_be_keys_raise_no_question(cli):
     others = {
         "class": [0, 0, 1],
@@ -329,7 +359,7 @@ def test_public_files_run_as_they_are(cli):
     kept = json.loads(
         cli.ok(f"nms {DUMPS}/flat/sahi_coco_results.json --order input --iou-threshold 1 --to coco").stdout
     )
-    assert kept == [{key: record[key] for key in ("image_id", "category_id", "bbox", "score")} for record in records]
+    assert kept == records
 
     path = DUMPS / "flat/mot15_PETS09-S2L1_det.txt"
     assert "--no-header" in cli.error(f"nms {path}")

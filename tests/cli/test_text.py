@@ -59,7 +59,8 @@ def test_ambiguous_csv_names_its_cause(cli, data, code, message):
 
 
 @pytest.mark.parametrize(
-    "ids", [["7", "007"], ["1.1", "1.10"], ["1e3", "1000"], [str(10**20), str(10**20 + 1)], ["NA", "null"]]
+    "ids",
+    [["7", "007"], ["1.1", "1.10"], ["1e3", "1000"], [str(10**20), str(10**20 + 1)], ["NA", "null"], ["-007", "-7"]],
 )
 def test_ids_that_only_look_alike_are_never_merged(cli, ids):
     text = "image,score,x1,y1,x2,y2\n" + "".join(f"{name},1,0,0,1,1\n" for name in ids)
@@ -79,6 +80,43 @@ def test_types_may_change_late_in_a_file(cli, monkeypatch):
         json.dumps({"image": n, "score": 1, "xyxy": [0, 0, 1, 1 if n < 9 else 1.5]}) + "\n" for n in range(10)
     )
     assert cli.columns("nms - --from jsonl --grouped", stdin=lines)["xyxy"][-1] == [0, 0, 1, 1.5]
+
+
+def test_ids_beyond_int64_in_json_are_never_merged(cli):
+    lines = "\n".join(json.dumps(RECORDS[0] | {"image_id": 2**63 + number}) for number in (1, 2))
+    assert cli.columns("nms - --from jsonl --box-format xywh", stdin=lines)["image_id"] == [
+        str(2**63 + 1),
+        str(2**63 + 2),
+    ]
+
+
+def test_placeholders_and_stray_spaces(cli):
+    found = cli.columns(
+        "nms - --invalid drop",
+        stdin=CSV.replace(",1,0.9", ",cat,0.9").replace(",1,0.8", ", cat,0.8") + "c,,NA,NA,NA,NA,NA\n",
+    )
+    assert (found["score"], found["x2"]) == ([0.9, 0.7], [10, 60])
+
+
+def test_a_folder_may_hold_empty_files_and_other_letter_case(cli):
+    Path("run").mkdir()
+    for number, text in enumerate((CSV, "", '""\n', CSV.upper())):
+        Path(f"run/{number}.csv").write_text(text)
+    assert cli.columns("nms run")["image"] == ["a", "b", "A", "B"]
+
+
+def test_frames_with_no_detections_may_come_first_or_be_all(cli, monkeypatch):
+    monkeypatch.setattr("detpost.io.lines.BLOCK_BYTES", 8)
+    empty, full = (json.dumps({"image": len(found), "detections": found}) + "\n" for found in ([], RECORDS))
+    line = "nms - --from jsonl --box-format xywh --group-by image"
+    assert cli.kept(f"{line} --grouped", stdin=3 * empty + full) == [0, 2]
+    assert cli.kept(line, stdin=empty) == []
+
+
+def test_coco_results_keep_their_other_keys_and_their_ids(cli):
+    extras = [("007", [[1, 2.5]]), ("7", {"counts": "x"}), ("a/7.jpg", None)]
+    records = [RECORDS[0] | {"image_id": name, "segmentation": mask} for name, mask in extras]
+    assert json.loads(cli.ok("nms - --from coco --to coco", stdin=json.dumps(records)).stdout) == records
 
 
 def test_json_as_people_save_it(cli):

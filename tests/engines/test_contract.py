@@ -42,6 +42,18 @@ def test_every_build_and_thread_count(build, small_thresholds, name, threads):
         assert kept.tolist() == reference.nms(boxes, scores, labels, threshold), threshold
 
 
+def test_float64_boxes_whose_reach_overflows(engine, small_thresholds):
+    random, most = np.random.default_rng(0), np.finfo(float).max
+    left, top = random.uniform(-0.5, 0, 400) * most, random.uniform(0, 1e-3, 400)
+    boxes, scores = (
+        np.column_stack([left, top, left + random.uniform(0.3, 0.9, 400) * most, top + 1e-3]),
+        random.random(400),
+    )
+    assert detpost.nms(boxes, scores, iou_threshold=0.3, engine=engine).tolist() == reference.nms(
+        boxes, scores, None, 0.3
+    )
+
+
 def random_limits(random):
     names = ("top_k_per_class", "top_k_per_image", "max_per_class", "max_per_image")
     settings = {name: int(random.choice([0, 1, 3, 10, 40, 150])) for name in names if random.random() < 0.4}

@@ -48,6 +48,7 @@ def test_class_settings(nms):
     assert nms(*arrays, class_threshold={1: 0.6}, score_threshold=0.4) == [0, 2, 3]
     assert nms(*arrays, classes=[1, 2]) == [1, 2]
     assert nms(*arrays, background=0) == [1, 2, 3]
+    assert nms(*arrays, classes=[-3]) == []
     assert nms(*arrays[:2], max_per_class=1) == [0]
 
 

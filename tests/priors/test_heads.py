@@ -53,6 +53,18 @@ def test_tables_and_files_are_matched_by_id_or_name(cli):
     assert (found["image"], found["x2"]) == ([2, 1], [5, 20])
 
 
+def test_a_file_goes_to_the_photo_of_its_name_before_the_id_of_that_number(cli):
+    list_images("10,1.jpg,640,640", "1,2.jpg,640,640")
+    assert cli.columns(PLACED.replace(".npy", "_*.npy"), boxes_1=[A], scores_1=[1])["image"] == [10]
+
+
+def test_a_tables_keypoints_are_mapped_back(cli):
+    list_images("1,a.jpg,1280,1280")
+    rows = boxes_table([A], [1], image=[1], keypoints=[[100, 200, 1]])
+    line = "nms rows.parquet --images images.csv --input-size 640x640 --box-units pixels --resize stretch"
+    assert cli.columns(line, rows=rows)["keypoints"] == [[200, 400, 1]]
+
+
 def test_a_batch_goes_by_position_only_when_that_is_sure(cli):
     images = [{"id": id, "file_name": name, "width": 9, "height": 9} for id, name in ((2, "c"), (3, "a"), (1, "b"))]
     Path("truth.json").write_text(json.dumps({"images": images, "categories": [{"id": 9}, {"id": 4}]}))
@@ -128,7 +140,12 @@ def test_a_priors_file_brings_its_variances(cli):
     [
         (f"nms {FACE} --preset ssd300", 1, ["8,732 priors at 300x300, but 4,420 boxes", "--preset ultraface"]),
         (f"nms {YOLOX} --preset yolox", 1, ["8,400 priors", "3,549 boxes", "--input-size 416x416"]),
-        (f"nms {YOLOX} --preset yolov5 --images {YOLOX}", 1, ["3,549 rows an image, but yolov5 gives 25,200"]),
+        (f"nms {YOLOX} --preset yolov5", 1, ["look like offsets", "yolox"]),
+        (
+            f"nms {YOLOX} --preset yolov5 --flipped keep --images {YOLOX}",
+            1,
+            ["3,549 rows an image, but yolov5 gives 25,200"],
+        ),
         (f"nms {YOLOX} --preset yolox --input-size 416x416 --images {FACE}", 1, ["lists 1 images"]),
         (f"nms {FACE} --preset ultraface --priors {FACE}:priors", 1, ["flipped", "--prior-format"]),
         (f"nms {FACE} --preset ultraface --priors corners.npy --prior-format cxcywh", 1, ["--prior-format xyxy"]),

@@ -79,9 +79,9 @@ def wait() -> None:
 def reporting_failures() -> Iterator[None]:
     try:
         yield
-    except EngineError:
+    except (EngineError, AssertionError):
         raise
-    except (MemoryError, RuntimeError) as error:
+    except Exception as error:  # CuPy's errors share no narrower base
         raise failure(error) from error
 
 

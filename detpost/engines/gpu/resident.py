@@ -15,6 +15,7 @@ from detpost.settings import flag
 
 MOST_COUNTED = 20_000  # rows up to which ordering by counting beats CuPy's argsort
 _RANKED_BY_WARP, _NAN_SCORE, _HUGE_LABEL = 4, 5, 6  # as in resident.cu
+_MOST_NAMED = 2**24  # their thresholds are a table by label
 _HOST_ONLY = ("priors", "dequantize", "valid_count", "images", "clip_boxes", "top_k_per_level", "fields")
 
 
@@ -33,6 +34,9 @@ class ResidentRule:
                 f"device arrays take corner boxes, labels, thresholds and limits, but not this {flag(refused[0])}. "
                 "Leave it out, or pass NumPy arrays"
             )
+        self._highest_named = max([-1, *rule.floors.named_labels()])
+        if self._highest_named >= _MOST_NAMED:
+            raise UsageError(f"on the device, settings can only name labels below {_MOST_NAMED:,}. Renumber them")
         self._rule, self._settings = rule, settings
         self._flipped = int(Flipped[settings.flipped.upper()])
         self._thresholds = {size: adjusted_threshold(settings, np.dtype(f"f{size}")) for size in (4, 8)}
@@ -59,9 +63,9 @@ class ResidentRule:
                 boxes = cupy.ascontiguousarray(boxes, working_type(boxes.dtype))
                 scores = cupy.ascontiguousarray(scores, working_type(scores.dtype))
                 return self._run(boxes, scores, None if labels is None else cupy.ascontiguousarray(labels, "int64"))
-        except DetpostError:
+        except (DetpostError, AssertionError):
             raise
-        except (MemoryError, RuntimeError) as error:
+        except Exception as error:  # CuPy's errors share no narrower base
             raise device.failure(error) from error
 
     def _run(self, boxes: DeviceArray, scores: DeviceArray, labels: DeviceArray | None) -> DeviceArray:
@@ -147,7 +151,7 @@ class ResidentRule:
     def _floors_for(self, scores: DeviceArray) -> DeviceArray:
         key = (scores.device.id, scores.itemsize)
         if key not in self._floors:
-            labels = np.arange(max(self._rule.floors.named_labels(), default=-1) + 2 or 1)
+            labels = np.arange(self._highest_named + 2)
             self._floors[key] = device.cupy().asarray(self._rule.floors.of(labels, scores.dtype))
             device.wait()  # later calls may use another stream
         return self._floors[key]

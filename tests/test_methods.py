@@ -1,0 +1,189 @@
+"""Overlap variants, soft-NMS, merging, fusion and tiles, against short references and worked examples."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import detpost
+from tests import reference, scenes
+from tests.paths import SAMPLES
+from tests.running import A2, A, Z, boxes_table, corners
+
+SCENES = ("clusters", "crowd", "mixed sizes", "piles", "outliers", "lattice")
+
+
+def make(name, seed, count=400):
+    random = np.random.default_rng(seed)
+    boxes, scores = scenes.lattice(random, count) if name == "lattice" else scenes.hard(name, count, seed)
+    return boxes, np.abs(scores).clip(0, 1), random.integers(0, 2, count)
+
+
+@pytest.mark.parametrize("name", SCENES)
+@pytest.mark.parametrize(
+    "variant", [{"overlap": "ios"}, {"plus_one": True}, {"overlap": "ios", "plus_one": True}], ids=str
+)
+def test_overlap_variants(engine, paths, name, variant):
+    for seed, threshold in enumerate((0, 0.3, 0.5, 0.9)):
+        boxes, scores, labels = make(name, seed)
+        kept = detpost.nms(boxes, scores, labels, iou_threshold=threshold, engine=engine, **variant)
+        assert kept.tolist() == list(reference.groups(boxes, scores, labels, threshold, **variant))
+
+
+@pytest.mark.parametrize("name", SCENES)
+def test_eta(build, small_thresholds, name):
+    for seed, (threshold, eta) in enumerate(((0.9, 0.97), (1, 0.99), (0.7, 0.2), (0.4, 0.5))):
+        boxes, scores, labels = make(name, seed)
+        kept = detpost.nms(boxes, scores, labels, iou_threshold=threshold, eta=eta)
+        assert kept.tolist() == list(reference.groups(boxes, scores, labels, threshold, eta=eta))
+
+
+@pytest.mark.parametrize("name", SCENES)
+@pytest.mark.parametrize("method", ["average", "union"])
+def test_merging(engine, paths, name, method):
+    for seed, settings in enumerate(({}, {"overlap": "ios"}, {"max_per_image": 5})):
+        boxes, scores, labels = make(name, seed)
+        groups = reference.groups(boxes, scores, labels, 0.4, settings.get("overlap", "iou"))
+        groups = list(groups.values())[: settings.get("max_per_image")]
+        found = detpost.suppress(boxes, scores, labels, method=method, iou_threshold=0.4, engine=engine, **settings)
+        assert found.rows.tolist() == [rows[0] for rows in groups]
+        assert found.merged.tolist() == list(map(len, groups))
+        assert np.array_equal(found.scores, scores[found.rows])
+        for box, rows in zip(found.boxes, groups, strict=True):
+            if method == "union":
+                assert box.tolist() == [*boxes[rows, :2].min(axis=0), *boxes[rows, 2:].max(axis=0)]
+            else:
+                mean = np.average(boxes[rows].astype(float), 0, scores[rows]) if scores[rows].any() else boxes[rows[0]]
+                np.testing.assert_allclose(box, mean, 1e-6, 1e-7 * np.abs(boxes[rows]).max())
+
+
+@pytest.mark.parametrize("name", SCENES)
+@pytest.mark.parametrize(
+    "settings", [{"iou_threshold": 0.3}, {"iou_threshold": 0.5}, {"sigma": 0.5}, {"sigma": 0.05}], ids=str
+)
+def test_soft_nms(build, name, settings):
+    method = "soft-gaussian" if "sigma" in settings else "soft-linear"
+    for seed, limit in enumerate((None, 20)):
+        boxes, scores, labels = make(name, seed)
+        rows, decayed = reference.soft_nms(boxes, scores, labels, settings.get("iou_threshold"), settings.get("sigma"))
+        found = detpost.suppress(boxes, scores, labels, method=method, max_per_image=limit, **settings)
+        assert found.rows.tolist() == rows[:limit]
+        np.testing.assert_allclose(found.scores, decayed[:limit], 1e-6)
+
+
+@pytest.mark.parametrize("name", SCENES)
+@pytest.mark.parametrize("weights", [(1, 1, 1), (3, 1, 0.5)])
+def test_fusion(build, name, weights):
+    for seed, threshold in enumerate((0.1, 0.55)):
+        boxes, scores, labels = make(name, seed)
+        models = np.random.default_rng(seed).integers(0, 3, len(boxes))
+        expected = reference.fusion(boxes, scores, labels, models, np.array(weights), threshold)
+        found = detpost.suppress(boxes, scores, labels, models, method="wbf", weights=weights, iou_threshold=threshold)
+        assert sorted(found.rows) == sorted(expected)
+        assert (np.diff(found.scores) <= 0).all()
+        for row, box, score, _, merged in zip(*found, strict=True):
+            assert (box.tolist(), merged) == (expected[row][0].tolist(), expected[row][2])
+            assert score == pytest.approx(expected[row][1], 1e-6)
+
+
+def test_sigma_is_in_the_papers_form():
+    found = detpost.suppress([A, (0, 0, 10, 5)], [0.9, 0.8], method="soft-gaussian", sigma=0.5)
+    assert found.scores.round(4).tolist() == [0.9, 0.4852]
+
+
+def test_an_object_cut_by_a_tile_edge():
+    arrays = [(90, 0, 100, 20), (90, 0, 130, 20)], [0.9, 0.8]
+    assert detpost.nms(*arrays).tolist() == [0, 1]
+    assert detpost.nms(*arrays, overlap="ios").tolist() == [0]
+    found = detpost.suppress(*arrays, overlap="ios", method="union")
+    assert (found.boxes.tolist(), found.scores.tolist()) == ([[90, 0, 130, 20]], [0.9])
+
+
+def test_fusing_tables_and_arrays(cli):
+    found = cli.table(
+        "nms a.parquet b.parquet --method wbf",
+        a=boxes_table([A], [0.9], image=[1]),
+        b=boxes_table([A2], [0.6], image=[1]),
+    )
+    np.testing.assert_allclose(corners(found), [(0.4, 0, 10.4, 10)], 1e-6)
+    assert (found["score"].to_pylist(), found["merged"].to_pylist()) == ([0.75], [2])
+    line = "nms a.npy b.npy --fields score,x1,y1,x2,y2 --method wbf --weights 3,1"
+    found = cli.columns(line, a=[(0.9, *A), (0.9, *A)], b=[(0.8, *Z)])
+    assert found["score"] == pytest.approx([0.675, 0.2])  # one model agreeing with itself does not pass 0.9
+    assert (found["index"], found["merged"]) == ([0, 2], [2, 1])
+    table = boxes_table([A, A2], [0.9, 0.6], who=[1, 0])
+    kept = detpost.filter_table(table, method="wbf", column={"model": "who"}, weights=[1, 3])
+    assert kept["score"].to_pylist() == pytest.approx([0.825])
+
+
+def test_new_scores_reorder_a_table_and_the_counts_add_up(cli):
+    rows = boxes_table([A, A2, Z, A], [0.9, 0.8, 0.7, 0.6], tag=list("abcd"))
+    found = cli.columns("nms rows.parquet --method soft-linear --report report.json", rows=rows)
+    assert found["tag"] == ["a", "c", "b"]
+    assert found["score"] == pytest.approx([0.9, 0.7, 0.8 * 2 / 11])
+    report = json.loads(Path("report.json").read_text())
+    assert [report["counts"][name] for name in ("candidates", "kept", "suppressed")] == [4, 3, 1]
+    assert "only on the CPU" in report["engine_reason"]
+
+
+def test_keypoints_are_averaged_with_their_boxes(cli):
+    rows = [[(0.75, *A, 0, 4), (0.25, *A2, 4, 8)], [(0.5, *Z, 1, 2), (0.1, *A, 3, 4)]]
+    found = cli.columns("nms rows.npy --fields score,x1,y1,x2,y2,keypoints:2 --method average", rows=rows)
+    assert (found["keypoints"], found["x1"]) == ([[1, 5], [1, 2], [3, 4]], [0.25, 50, 0])
+
+
+def test_blazeface_blends(cli):
+    offsets, logits = np.zeros((1, 896, 16), np.float32), np.full((1, 896, 1), -9, np.float32)
+    offsets[0, 512:514, :6], logits[0, 512:514] = [(56, 56, 32, 32, 0, 0), (60, 56, 32, 32, 16, 0)], 2
+    found = cli.table("nms offsets.npy logits.npy --preset blazeface", offsets=offsets, logits=logits)
+    assert (corners(found) * 128).tolist() == [[50, 48, 82, 80]]
+    assert found["keypoints"][0].as_py()[0] * 128 == 16
+
+
+def test_tiles_move_into_the_scene_without_losing_precision(cli):
+    tiles = boxes_table(
+        [(90, 0, 100.25, 20), (0, 0, 40, 20)],
+        [0.9, 0.8],
+        window_xmin=[9e6, 9e6 + 90],
+        window_ymin=[5, 5],
+        keypoints=[[1, 1], [2, 2]],
+    )
+    assert "--column offset_x=window_xmin,offset_y=window_ymin" in cli.error("nms tiles.parquet", 2, tiles=tiles)
+    line = "nms tiles.parquet --column offset_x=window_xmin,offset_y=window_ymin --overlap ios"
+    assert corners(cli.table(line)).tolist() == [[9000090, 5, 9000100.25, 25]]
+    found = cli.table(f"{line} --method union")
+    assert (corners(found).tolist(), found["keypoints"].to_pylist()) == ([[9000090, 5, 9000130, 25]], [[9000001, 6]])
+    assert cli.kept("nms tiles.parquet --column offset_x=none --overlap ios") == [0, 1]
+    line = "nms rows.npy --fields score,x,y,w,h,left_edge,top_edge --column offset_x=left_edge,offset_y=top_edge"
+    assert corners(cli.table(line, rows=[(0.9, *A, 50, 50), (0.8, 50, 50, 10, 10, 0, 0)])).tolist() == [list(Z)]
+
+
+def test_the_tiled_sample_merges_back_into_whole_objects(cli):
+    options = "--column offset_x=window_xmin,offset_y=window_ymin --overlap ios --method union --score-threshold 0.5"
+    found = cli.table(f"nms {SAMPLES}/tiles.csv {options}")
+    whole = cli.table(f"nms {SAMPLES}/boxes.npy {SAMPLES}/scores.npy --score-threshold 0.7").slice(1)
+    assert found["label"].to_pylist() == whole["label"].to_pylist() == [41, 60]
+    np.testing.assert_allclose(corners(found), corners(whole), atol=12)
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "message"),
+    [
+        ("--method soft-linear", 1, "row 1: --method soft-linear needs scores of 0 or more"),
+        ("--method average", 1, "needs scores of 0 or more"),
+        ("--method wbf", 1, "row 0: --method wbf needs scores from 0 to 1"),
+        ("--method wbf --weights 1,2", 2, "2 values, but there are 1 models"),
+        ("--sigma 0.3", 2, "--sigma does not go with --method greedy"),
+        ("--method soft-gaussian --iou-threshold 0.3", 2, "does not go with"),
+        ("--method soft-linear --eta 0.9", 2, "does not go with"),
+        ("--method union --emit indices", 2, "does not go with"),
+        ("--method wbf --files apart", 2, "does not go with"),
+        ("--plus-one --box-units normalized", 2, "normalized"),
+        ("--method soft-linear --engine gpu", 2, "runs only on the CPU"),
+        ("--eta 0.9 --engine gpu", 2, "runs only on the CPU"),
+        ("--column offset_x=score", 2, "both offsets"),
+    ],
+)
+def test_what_is_refused(cli, options, code, message):
+    assert message in cli.error(f"nms rows.parquet {options}", code, rows=boxes_table([A, Z], [2, -1]))
