@@ -14,7 +14,7 @@ from tests.running import A2, A, Z, boxes_table, corners
 SCENES = ("clusters", "crowd", "mixed sizes", "piles", "outliers", "lattice")
 
 
-def make(name, seed, count=400):
+def make(name, seed, count=600):
     random = np.random.default_rng(seed)
     boxes, scores = scenes.lattice(random, count) if name == "lattice" else scenes.hard(name, count, seed)
     return boxes, np.abs(scores).clip(0, 1), random.integers(0, 2, count)
@@ -154,6 +154,7 @@ def test_tiles_move_into_the_scene_without_losing_precision(cli):
     assert corners(cli.table(line)).tolist() == [[9000090, 5, 9000100.25, 25]]
     found = cli.table(f"{line} --method union")
     assert (corners(found).tolist(), found["keypoints"].to_pylist()) == ([[9000090, 5, 9000130, 25]], [[9000001, 6]])
+    assert "both offsets" in cli.error("nms tiles.parquet --column offset_x=window_xmin", 2)
     assert cli.kept("nms tiles.parquet --column offset_x=none --overlap ios") == [0, 1]
     line = "nms rows.npy --fields score,x,y,w,h,left_edge,top_edge --column offset_x=left_edge,offset_y=top_edge"
     assert corners(cli.table(line, rows=[(0.9, *A, 50, 50), (0.8, 50, 50, 10, 10, 0, 0)])).tolist() == [list(Z)]
@@ -164,7 +165,7 @@ def test_the_tiled_sample_merges_back_into_whole_objects(cli):
     found = cli.table(f"nms {SAMPLES}/tiles.csv {options}")
     whole = cli.table(f"nms {SAMPLES}/boxes.npy {SAMPLES}/scores.npy --score-threshold 0.7").slice(1)
     assert found["label"].to_pylist() == whole["label"].to_pylist() == [41, 60]
-    np.testing.assert_allclose(corners(found), corners(whole), atol=12)
+    np.testing.assert_allclose(corners(found), corners(whole), atol=15)  # a hull is a little larger than the best box
 
 
 @pytest.mark.parametrize(
@@ -182,7 +183,6 @@ def test_the_tiled_sample_merges_back_into_whole_objects(cli):
         ("--plus-one --box-units normalized", 2, "normalized"),
         ("--method soft-linear --engine gpu", 2, "runs only on the CPU"),
         ("--eta 0.9 --engine gpu", 2, "runs only on the CPU"),
-        ("--column offset_x=score", 2, "both offsets"),
     ],
 )
 def test_what_is_refused(cli, options, code, message):

@@ -4,7 +4,7 @@ import numpy as np
 
 from detpost import kernels
 from detpost.boxes import Array
-from detpost.engines.contract import NO_LIMIT, UNDECIDED, Batch, reach_of
+from detpost.engines.contract import KEPT, NO_LIMIT, UNDECIDED, Batch, reach_of
 from detpost.threads import parallel
 
 HUGE_IMAGE = 50_000  # candidates from which strips pay, through threads and through the cache
@@ -22,7 +22,7 @@ class CpuEngine:
         self.seconds: dict[str, float] = {}
 
     def suppress(self, batch: Batch, best_suppressor: bool = False) -> Array:
-        if len(batch.groups) < HUGE_IMAGE or best_suppressor or np.diff(batch.offsets).max() < HUGE_IMAGE:
+        if len(batch.groups) < HUGE_IMAGE or np.diff(batch.offsets).max() < HUGE_IMAGE:
             return _walk(batch, best_suppressor)
         verdicts = []
         limits = np.broadcast_to(batch.image_limits, len(batch.offsets) - 1)
@@ -30,13 +30,13 @@ class CpuEngine:
             image = _part(batch, batch.boxes[start:stop], batch.groups[start:stop])
             # Strips cannot stop at a limit, so they lose to one walk where that ends early.
             spread = stop - start >= HUGE_IMAGE and 8 * min(limit, batch.group_limit) > stop - start
-            found = self._in_strips(image) if spread and batch.variant.eta == 1 else None
+            found = self._in_strips(image, best_suppressor) if spread and batch.variant.eta == 1 else None
             if found is None:
-                found = _walk(image._replace(group_limit=batch.group_limit, image_limits=np.array([limit])))
+                found = _walk(image._replace(group_limit=batch.group_limit, image_limits=np.array([limit])), best_suppressor)
             verdicts.append(np.add(found, start, out=found, where=found >= 0) if start else found)
         return verdicts[0] if len(verdicts) == 1 else np.concatenate(verdicts)
 
-    def _in_strips(self, image: Batch) -> Array | None:
+    def _in_strips(self, image: Batch, best_suppressor: bool) -> Array | None:
         """Each strip settles the boxes that no other strip can affect, and one last walk settles the rest.
 
         Gives None where too much hangs on boxes that lie in two strips.
@@ -66,15 +66,16 @@ class CpuEngine:
 
         def walk_strip(strip: slice) -> bool:
             part = _part(image, boxes[strip], groups[strip])
-            found = kernels.active.walk(part, reach_of(part), LONGEST_SWEEP, False, shared[strip], STRIP_SIZE // 2)
+            found = kernels.active.walk(part, reach_of(part), LONGEST_SWEEP, best_suppressor, shared[strip], STRIP_SIZE // 2)
             if found is not None:
                 kernels.active.gather_verdicts(found, positions[strip], verdicts)
             return found is not None
 
         if not all(parallel(walk_strip, list(map(slice, edges[:-1], edges[1:])), threads)):
             return None
-        rest = np.flatnonzero(verdicts == UNDECIDED)
-        last = _walk(_part(image, image.boxes.take(rest, axis=0), image.groups[rest]))
+        # A box that waits only to learn its best suppressor may need any kept box.
+        rest = np.flatnonzero((verdicts == UNDECIDED) | ((verdicts == KEPT) & best_suppressor))
+        last = _walk(_part(image, image.boxes.take(rest, axis=0), image.groups[rest]), best_suppressor)
         kernels.active.gather_verdicts(last, rest.astype(np.int32), verdicts)
         return verdicts
 

@@ -9,7 +9,7 @@ changes a result.
 import cython
 from cython.cimports import numpy as cnp
 from cython.cimports.libc.float import DBL_MAX
-from cython.cimports.libc.math import INFINITY, exp2, log2
+from cython.cimports.libc.math import INFINITY, exp2, fabs, log2, sqrt
 from cython.cimports.libc.stdint import int32_t, int64_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc, realloc
 from cython.cimports.libc.string import memcpy, memset
@@ -58,6 +58,7 @@ Kept = cython.struct(
     heads=cython.pointer[int32_t],
     bucket_shift=cython.int,
     lowest_rung=cython.double[2],
+    finest=cython.double,  # smaller sizes share this size's rung
     levels=Level[256],  # those in use
     level_count=cython.int,
 )
@@ -173,6 +174,24 @@ def bucket_bits_for(count: int64_t) -> cython.int:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
+def spacing_of(boxes: cython.pointer[real], count: int64_t) -> cython.double:
+    """About the distance between neighbours where boxes are densest, from the closest pairs of a sample."""
+    closest: cython.double[3] = [INFINITY, INFINITY, INFINITY]
+    step: int64_t = 4 * (count // 64)
+    i: int64_t
+    j: int64_t
+    rank: cython.int
+    for i in range(64):
+        for j in range(i):
+            apart: cython.double = fabs(boxes[i * step] - boxes[j * step]) + fabs(boxes[i * step + 1] - boxes[j * step + 1])
+            for rank in range(3 if apart < closest[2] else 0):
+                closest[rank], apart = min(apart, closest[rank]), max(apart, closest[rank])
+    return 37 * closest[2] / sqrt(count) if closest[2] < 1e300 else 0  # 37 makes it so for evenly strewn boxes
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def clear(kept: cython.pointer[Kept], boxes: cython.pointer[real], count: int64_t) -> cython.void:
     """Readies it for these candidates, with their typical size in the middle of the middle rung."""
     bucket_bits: cython.int = bucket_bits_for(count)
@@ -180,6 +199,8 @@ def clear(kept: cython.pointer[Kept], boxes: cython.pointer[real], count: int64_
     kept.bucket_shift = 64 - bucket_bits
     kept.block_count = kept.level_count = 0
     kept.free_block = -1
+    # A query that covers an area would probe many empty cells if they were much finer than the boxes are dense.
+    kept.finest = 1.5 * spacing_of(boxes, count) if kept.query_inset < 0.5 and count > 512 else 0
     axis: cython.int
     for axis in range(2):
         log_sum: cython.double = 0
@@ -302,7 +323,7 @@ def level_for(kept: cython.pointer[Kept], size: cython.p_double) -> cython.point
     rungs = cython.declare(cython.int[2])
     axis: cython.int
     for axis in range(2):
-        ratio: cython.double = size[axis] / kept.lowest_rung[axis]
+        ratio: cython.double = max(size[axis], kept.finest) / kept.lowest_rung[axis]
         exponent: cython.int = (cython.cast(cython.pointer[uint64_t], cython.address(ratio))[0] >> 52) - 1023
         rungs[axis] = min(max(exponent, 0) // 2, RUNGS - 1)
     number: cython.int = rungs[0] * RUNGS + rungs[1]

@@ -56,6 +56,7 @@ def walk_image(walk: Walk, boxes: cython.pointer[real], start: int64_t, stop: in
     threshold: real = walk.threshold
     eta: real = walk.eta
     plus_one: cython.bint = walk.kept.plus_one
+    wants_best: cython.bint = walk.shared != cython.NULL and walk.enough == 0
     i: int64_t
     for i in range(start, stop):
         verdicts[i] = SKIPPED
@@ -85,11 +86,13 @@ def walk_image(walk: Walk, boxes: cython.pointer[real], start: int64_t, stop: in
             tag = walk.sweep.suppressors[walk.sweep.slots[i - start]]
         elif can_overlap(box, plus_one):
             tag = find_suppressor(walk.kept, box, group, walk.enough)
+        if wants_best and tag < UNSURE and (walk.shared[i] or verdicts[tag] == UNDECIDED):
+            tag += UNSURE  # its best suppressor may be in another strip, or may not be kept
         if tag < UNSURE:
             verdicts[i] = tag
             continue
         if walk.shared != cython.NULL and (walk.shared[i] or tag != NO_SUPPRESSOR):
-            verdicts[i], tag = UNDECIDED, i + UNSURE
+            verdicts[i], tag = UNDECIDED, i if wants_best else i + UNSURE
             walk.most_undecided -= 1
         else:
             verdicts[i], tag = KEPT, i
