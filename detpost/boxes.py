@@ -1,6 +1,5 @@
 """The ways a box can be stored, and the working precision."""
 
-from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -66,14 +65,6 @@ def for_kernels(array: Array) -> Array:
     if array.dtype in _KERNEL_TYPES and array.flags.aligned:
         return array
     return array.astype(working_type(array.dtype))
-
-
-def shifted(sides: Sequence[Array], encoding: Encoding, offsets: Sequence[Array]) -> tuple[Array, ...]:
-    """Tiles' boxes in their scene. In float64, since float32 cannot hold a small box far from the origin."""
-    moving = 4 if encoding is Encoding.CORNERS else 2
-    return tuple(
-        side.astype(np.float64) + (offsets[place % 2] if place < moving else 0) for place, side in enumerate(sides)
-    )
 
 
 def to_center_size(boxes: Array, box_format: str) -> Array:

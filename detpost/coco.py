@@ -38,13 +38,7 @@ class CocoResults:
                 )
 
     def columns(
-        self,
-        ids: Array,
-        images: Array,
-        labels: Array,
-        boxes: Array,
-        scores: Array,
-        keypoints: Array | None = None,
+        self, ids: Array, images: Array, labels: Array, boxes: Array, scores: Array, keypoints: Array | None = None
     ) -> dict[str, Array]:
         if labels.dtype.kind not in "iu":
             raise UsageError("COCO categories are numbers, but these labels are text. Give --column label=COL")

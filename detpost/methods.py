@@ -11,6 +11,7 @@ from detpost.settings import Settings
 
 SOFT = ("soft-linear", "soft-gaussian")
 MERGING = ("average", "union", "wbf")
+_SLICE = 2**16  # members summed at a time, which keeps the temporary arrays small
 
 
 class Candidates(NamedTuple):
@@ -32,18 +33,24 @@ class Merges(NamedTuple):
     owners: Array  # for each member, the position of the kept box that it is part of
     weights: Array  # for each member
 
-    def sums(self, values: Array | None, positions: Array) -> Array:
+    def sums(self, values: Array | None, positions: Array, weighted: bool = False) -> Array:
         """For the kept boxes at `positions`, the sum of a value for each member, or their number."""
-        return np.bincount(self.owners, values, int(positions.max(initial=-1)) + 1)[positions]
+        totals = np.zeros(int(self.owners.max(initial=-1)) + 1, np.int32 if values is None else np.float64)
+        for start in range(0, len(self.owners), _SLICE):
+            part = slice(start, start + _SLICE)
+            terms = np.ones(1, np.int32) if values is None else values[part].astype(np.float64)
+            np.add.at(totals, self.owners[part], terms * self.weights[part] if weighted else terms)
+        found: Array = totals[positions]
+        return found.astype(np.int64) if values is None else found
 
     def averages(self, values: Array, positions: Array) -> Array:
         """Weighted means of `values`, which has a row for each member. With no weight, a kept box's own row."""
         total = self.sums(self.weights, positions)
-        averaged = values[self.members.searchsorted(positions)]
+        averaged = values[self.members.searchsorted(positions.astype(np.int32))]
         flat, columns = (rows.reshape(len(rows), int(np.prod(values.shape[1:]))) for rows in (averaged, values))
         merged = (total > 0) & np.isfinite(total) & (self.sums(None, positions) > 1)
         for column in range(flat.shape[1]):
-            flat[merged, column] = self.sums(self.weights * columns[:, column], positions)[merged] / total[merged]
+            flat[merged, column] = self.sums(columns[:, column], positions, weighted=True)[merged] / total[merged]
         return flat.reshape(averaged.shape)
 
 
@@ -63,20 +70,20 @@ def run(
     # Boxes far down the order still merge into kept ones, so no limit may stop the engine.
     verdicts = engine.suppress(unlimited, best_suppressor=True)
     merges, kept, boxes = _merges(verdicts, found.scores), np.flatnonzero(verdicts == KEPT), found.boxes
+    own = boxes if len(merges.members) == len(boxes) else boxes.take(merges.members, axis=0)
     if settings.method == "average":
-        boxes[kept] = merges.averages(boxes.take(merges.members, axis=0), kept)
+        with np.errstate(invalid="ignore"):  # an infinite score gives no mean
+            boxes[kept] = merges.averages(own, kept)
     else:
         for side, extreme in enumerate((np.minimum, np.minimum, np.maximum, np.maximum)):
-            values = boxes[:, side].copy()
-            extreme.at(values, merges.owners, values[merges.members])
-            boxes[:, side] = values
+            extreme.at(boxes[:, side], merges.owners, own[:, side].copy())
     return found, verdicts, merges
 
 
 def _merges(verdicts: Array, weights: Array) -> Merges:
-    members = np.flatnonzero((verdicts == KEPT) | (verdicts >= 0))
+    members = np.arange(len(verdicts), dtype=np.int32)[(verdicts == KEPT) | (verdicts >= 0)]
     owners = verdicts[members]
-    return Merges(members, np.where(owners < 0, members, owners), weights[members].astype(np.float64, copy=False))
+    return Merges(members, np.where(owners < 0, members, owners), weights[members])
 
 
 def _images(batch: Batch) -> Array:

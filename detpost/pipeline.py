@@ -77,11 +77,7 @@ def engine_for(settings: Settings, threads: int) -> Engine:
 
 @contextlib.contextmanager
 def running(
-    source: Source,
-    engine: Engine,
-    threads: int,
-    report: Report,
-    on_progress: Callable[[float], None] | None = None,
+    source: Source, engine: Engine, threads: int, report: Report, on_progress: Callable[[float], None] | None = None
 ) -> Iterator[Iterator[Piece]]:
     """Starts the work at once, so that it overlaps whatever the caller does before it takes the first piece."""
 
@@ -101,9 +97,7 @@ def running(
         for result, spent in results:
             report.counts.update(result.counts)
             stages = zip(
-                ("select", "decode", "suppress", "gather"),
-                (*result.seconds, spent - sum(result.seconds)),
-                strict=True,
+                ("select", "decode", "suppress", "gather"), (*result.seconds, spent - sum(result.seconds)), strict=True
             )
             for stage, seconds in stages:
                 report.add_seconds(stage, seconds)
@@ -117,9 +111,8 @@ def running(
 
     report.lap("start")
     report.seconds.update(dict.fromkeys(("read", "select", "decode", "suppress", "gather", "write"), 0.0))
-    ahead = threads + (48 if source.results_are_small else 2)
     inline = contextlib.nullcontext(map(run, tasks())) if source.runs_inline else None
-    with inline or ordered_map(run, tasks(), threads, ahead) as results:
+    with inline or ordered_map(run, tasks(), threads, source.blocks_ahead) as results:
         report.lap(None)
         yield pieces(results)
     report.lap("write")

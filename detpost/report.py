@@ -54,11 +54,7 @@ class Report:
     def finish(self, settings: Shared, engine: "Engine") -> dict[str, Any]:
         from detpost import kernels
 
-        versions = {
-            "detpost": detpost.__version__,
-            "python": sys.version.split()[0],
-            "kernels": kernels.BUILD,
-        }
+        versions = {"detpost": detpost.__version__, "python": sys.version.split()[0], "kernels": kernels.BUILD}
         versions |= {
             name: sys.modules[name].__version__ for name in ("numpy", "pyarrow", "cupy") if sys.modules.get(name)
         }

@@ -20,7 +20,7 @@ MOST_SCORES_IN_IMAGE = 2**30  # positions are 32-bit, with room for the kernels'
 class Block(NamedTuple):
     """Views of some images' input. Each array is [rows], [slabs, rows] or [slabs, rows, classes]."""
 
-    columns: tuple[Array, ...]  # the four values of a box, x before y
+    columns: tuple[Array, ...]  # the four values of a box, x before y, and then any tile's x and y
     scores: Array
     spans: Array  # int64 [images, 3]: slab, first row, and the row after the last
     locate: Callable[[int, int], str]  # names an image and row for an error
@@ -90,10 +90,7 @@ class Rule:
         """`columns` is the number of classes in a score matrix, or None for one score a row."""
         self.settings, self.anchors, self._columns = settings, anchors, columns
         self.floors = Floors(settings, columns, class_names)
-        self.class_limit, self.top_k = (
-            or_no_limit(settings.max_per_class),
-            or_no_limit(settings.top_k_per_image),
-        )
+        self.class_limit, self.top_k = (or_no_limit(settings.max_per_class), or_no_limit(settings.top_k_per_image))
         self.image_limit = or_no_limit(settings.max_per_image if isinstance(settings.max_per_image, int) else None)
         self._image_limits = np.array([self.image_limit])
         self._encoding, self._flipped = int(encoding), int(Flipped[settings.flipped.upper()])
@@ -154,8 +151,11 @@ class Rule:
             if self._ranks_groups or self.top_k < len(rows)
             else None
         )
-        x1, y1, x2, y2 = columns
-        wide = working_type(x1.dtype, y1.dtype, x2.dtype, y2.dtype).itemsize == 8
+        # Tiles take float64, since float32 cannot hold a small box far from a scene's origin.
+        wide = (
+            len(columns) > 4
+            or working_type(columns[0].dtype, columns[1].dtype, columns[2].dtype, columns[3].dtype).itemsize == 8
+        )
         agnostic = settings.class_agnostic
         boxes, groups, flags = active.decode(
             columns, self._box_scale, spans, offsets, rows, found, flags, wide, self._encoding, self._flipped,
@@ -231,11 +231,7 @@ class Rule:
             assert self.anchors is not None and self.anchors.levels is not None
             levels = self.anchors.levels
             flag_past(
-                offsets,
-                levels[rows],
-                int(levels.max(initial=0)) + 1,
-                or_no_limit(self.settings.top_k_per_level),
-                flags,
+                offsets, levels[rows], int(levels.max(initial=0)) + 1, or_no_limit(self.settings.top_k_per_level), flags
             )
         if self.settings.top_k_per_class is not None:
             flag_past(offsets, labels, label_count, or_no_limit(self.settings.top_k_per_class), flags)

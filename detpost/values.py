@@ -129,8 +129,5 @@ def quantization(value: Any) -> dict[str, tuple[float, float]]:
     parsed = {}
     for name, pair in value.items():
         scale, zero_point = several(number, 2)(pair)
-        parsed[choice("all", "boxes", "scores", "keypoints")(name)] = (
-            positive(scale),
-            float(whole(zero_point)),
-        )
+        parsed[choice("all", "boxes", "scores", "keypoints")(name)] = (positive(scale), float(whole(zero_point)))
     return parsed

@@ -73,6 +73,7 @@ def cli() -> None:
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
     started = perf_counter()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused here, and its threads cost start-up time
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # as fast here, and it hoards less
     gc.set_threshold(200_000)  # imports make many objects and no garbage
     sys.setswitchinterval(0.0005)  # workers need the GIL only between kernels, and should not queue for it
     for stop in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):

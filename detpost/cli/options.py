@@ -53,11 +53,7 @@ def from_settings(kind: type[Shared], leave_out: Collection[str] = ()) -> list[O
         text = declared.help + (f" Default: {default}." if default not in (None, ()) else "")
         options.append(
             Option(
-                flag(name),
-                section=declared.section,
-                metavar=declared.metavar,
-                help=text,
-                multiple=declared.repeatable,
+                flag(name), section=declared.section, metavar=declared.metavar, help=text, multiple=declared.repeatable
             )
         )
     return options

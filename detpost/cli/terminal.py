@@ -100,10 +100,7 @@ def progress(wanted: bool) -> Iterator[Callable[[float], None] | None]:
 
 
 def summary(report: dict[str, Any]) -> str:
-    counts, ending = (
-        report["counts"],
-        f"in {report['seconds']['total']:.2f} s on the {report['engine'].upper()}",
-    )
+    counts, ending = (report["counts"], f"in {report['seconds']['total']:.2f} s on the {report['engine'].upper()}")
     if "priors" in counts:
         return f"Made {_counted(counts['priors'], 'prior')} on {_counted(counts['levels'], 'level')} {ending}."
     invalid = counts["invalid_score"] + counts["invalid_box"]
@@ -126,9 +123,4 @@ def print_timings(report: dict[str, Any]) -> None:
         rows.append(("peak memory (MB)", f"{report['peak_memory_bytes'] / 1e6:,.0f}"))
     print_table(("Measure", "Value"), rows, (False, True), stderr=True)
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    print(
-        printable(f"Engine: {report['engine']} ({report['engine_reason']})"),
-        versions,
-        sep="\n",
-        file=sys.stderr,
-    )
+    print(printable(f"Engine: {report['engine']} ({report['engine_reason']})"), versions, sep="\n", file=sys.stderr)

@@ -32,7 +32,9 @@ class CpuEngine:
             spread = stop - start >= HUGE_IMAGE and 8 * min(limit, batch.group_limit) > stop - start
             found = self._in_strips(image, best_suppressor) if spread and batch.variant.eta == 1 else None
             if found is None:
-                found = _walk(image._replace(group_limit=batch.group_limit, image_limits=np.array([limit])), best_suppressor)
+                found = _walk(
+                    image._replace(group_limit=batch.group_limit, image_limits=np.array([limit])), best_suppressor
+                )
             verdicts.append(np.add(found, start, out=found, where=found >= 0) if start else found)
         return verdicts[0] if len(verdicts) == 1 else np.concatenate(verdicts)
 
@@ -47,7 +49,7 @@ class CpuEngine:
         shares = np.linspace(0, count, threads + 1).astype(int).tolist()
         places = np.zeros((threads, strip_count + 16), np.int64)[:, :strip_count]  # a cache line apart
 
-        def deal(out: tuple[Array, Array, Array, Array] | None) -> None:
+        def deal(out: tuple[Array, Array] | None) -> None:
             def deal_share(i: int) -> None:
                 kernels.active.deal(image.boxes, image.groups, shares[i], shares[i + 1], cuts, places[i], out)
 
@@ -59,14 +61,15 @@ class CpuEngine:
             return None
         places[:] = places.T.cumsum().reshape(strip_count, -1).T - places
         edges = [*places[0].tolist(), total]
-        boxes, shared = np.empty((total, 4), image.boxes.dtype), np.empty(total, np.uint8)
-        groups, positions = np.empty((2, total), np.int32)
-        deal((boxes, groups, positions, shared))
+        positions, shared = np.empty(total, np.int32), np.empty(total, np.uint8)
+        deal((positions, shared))
         verdicts = np.full(count, UNDECIDED, np.int32)
 
         def walk_strip(strip: slice) -> bool:
-            part = _part(image, boxes[strip], groups[strip])
-            found = kernels.active.walk(part, reach_of(part), LONGEST_SWEEP, best_suppressor, shared[strip], STRIP_SIZE // 2)
+            part = _part(image, image.boxes.take(positions[strip], axis=0), image.groups.take(positions[strip]))
+            found = kernels.active.walk(
+                part, reach_of(part), LONGEST_SWEEP, best_suppressor, shared[strip], STRIP_SIZE // 2
+            )
             if found is not None:
                 kernels.active.gather_verdicts(found, positions[strip], verdicts)
             return found is not None
@@ -89,12 +92,7 @@ def _cuts(image: Batch, strip_count: int) -> tuple[int, float, float, float]:
         room = (high - low) / sizes[len(sizes) // 2]
         axis = int(room[1] > room[0])
         per_strip = float(strip_count / (high - low)[axis])
-    return (
-        axis,
-        float(low[axis]),
-        per_strip if 0 < per_strip < np.inf else 0,
-        reach_of(image).core_inset,
-    )
+    return (axis, float(low[axis]), per_strip if 0 < per_strip < np.inf else 0, reach_of(image).core_inset)
 
 
 def _part(batch: Batch, boxes: Array, groups: Array) -> Batch:

@@ -44,16 +44,12 @@ def _ids(values: list[object], path: str) -> Array:
     if all(type(value) is int and abs(value) < 2**63 for value in values):
         return np.array(values, np.int64)
     return np.array(
-        [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values],
-        object,
+        [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values], object
     )
 
 
 def _from_archive(path: str) -> ImageList:
-    files, sizes = (
-        _ids(arrays.load(f"{path}:image_file").reshape(-1).tolist(), path),
-        arrays.load(f"{path}:image_wh"),
-    )
+    files, sizes = (_ids(arrays.load(f"{path}:image_file").reshape(-1).tolist(), path), arrays.load(f"{path}:image_wh"))
     if sizes.dtype.kind not in "fiu":
         raise DataError(f"{path}: image_wh is {sizes.dtype}, not numbers. Save widths and heights as integers")
     return ImageList(files, files.astype(str).astype(object), sizes.astype(np.float64), False)

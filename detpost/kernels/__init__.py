@@ -11,11 +11,7 @@ from typing import TYPE_CHECKING
 
 from detpost.errors import EngineError
 
-_FEATURES_NEEDED = {
-    "avx512": ("AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL"),
-    "avx2": ("AVX2",),
-    "baseline": (),
-}
+_FEATURES_NEEDED = {"avx512": ("AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL"), "avx2": ("AVX2",), "baseline": ()}
 
 
 def supported_builds() -> list[str]:

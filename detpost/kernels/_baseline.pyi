@@ -52,12 +52,7 @@ def decode(
     """Corner boxes (float64 if `wide`), groups and flags."""
 
 def walk(
-    batch: Batch,
-    reach: Reach,
-    longest_sweep: int,
-    best_suppressor: bool,
-    shared: Array | None,
-    most_undecided: int,
+    batch: Batch, reach: Reach, longest_sweep: int, best_suppressor: bool, shared: Array | None, most_undecided: int
 ) -> Array | None:
     """Verdicts, or None if more than `most_undecided` of them hang on `shared` boxes."""
 
@@ -74,10 +69,10 @@ def deal(
     stop: int,
     cuts: tuple[int, float, float, float],
     places: Array,
-    out: tuple[Array, Array, Array, Array] | None,
+    out: tuple[Array, Array] | None,
 ) -> None:
     """Advances each strip's place for every box it gets. `cuts` is axis, origin, strips a unit and core
-    inset. `out` receives boxes, groups, positions and whether a box is shared.
+    inset. `out` receives its position and whether it is shared.
     """
 
 def gather_verdicts(part_verdicts: Array, positions: Array, verdicts: Array) -> None:

@@ -119,11 +119,7 @@ def is_stored_as(view: cython.pointer[View], example: cython.pointer[real]) -> c
 @cython.nogil
 @cython.exceptval(check=False)
 def read_run(
-    view: cython.pointer[View],
-    at: cython.p_char,
-    step: int64_t,
-    count: cython.int,
-    spare: cython.pointer[real],
+    view: cython.pointer[View], at: cython.p_char, step: int64_t, count: cython.int, spare: cython.pointer[real]
 ) -> cython.pointer[real]:
     """`count` values side by side: in place when they are stored so, and otherwise in `spare`."""
     if is_stored_as(view, spare) and step == cython.sizeof(spare[0]):

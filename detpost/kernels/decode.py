@@ -40,7 +40,7 @@ NOT_FINITE = cython.declare(cython.const[uint8_t], 3)
 FLIPPED = cython.declare(cython.const[uint8_t], 4)
 
 Decoding = cython.struct(
-    columns=View[4],
+    columns=View[6],  # the last two, if they have data, say where the box's tile lies
     encoding=cython.int,
     flipped=cython.int,
     priors=cython.p_void,  # centre and size, then four variances
@@ -128,6 +128,13 @@ def decode_image(
     if decoding.encoding != CORNERS:
         for i in range(count):
             to_corners(decoding, boxes + 4 * i, rows[i])
+    shift: real = 0
+    for side in range(2 if decoding.columns[4].data != cython.NULL else 0):
+        tiles: cython.pointer[View] = decoding.columns + 4 + side
+        for i in range(count):
+            convert(tiles, element(tiles, slab, rows[i], 0), 0, 1, cython.address(shift))
+            boxes[4 * i + side] += shift
+            boxes[4 * i + side + 2] += shift
     # Nearly always nothing is wrong, which a loop with no branches can tell.
     infinity: real = INFINITY
     doubts: int32_t = decoding.bounds != cython.NULL
@@ -176,8 +183,8 @@ def decode(
 ) -> tuple:
     decoding: Decoding
     side: cython.int
-    for side in range(4):
-        decoding.columns[side] = view_of(columns[side], quantization)
+    for side in range(6):
+        decoding.columns[side] = view_of(columns[side] if side < len(columns) else None, quantization)
     decoding.encoding, decoding.flipped, decoding.agnostic = encoding, flipped, agnostic
     decoding.priors, decoding.max_log_size, decoding.plus_one = data_of(priors), max_log_size, plus_one
     count: int64_t = cnp.PyArray_DIM(rows, 0)
@@ -190,13 +197,7 @@ def decode(
     doubles: cython.p_double = cython.cast(cython.p_double, data_of(boxes))
     all_bounds: cython.p_double = cython.cast(cython.p_double, data_of(bounds))
     span: cython.pointer[Span] = cython.cast(cython.pointer[Span], data_of(spans))
-    starts, row, label, flag, group = (
-        int64s(offsets),
-        int64s(rows),
-        int32s(labels),
-        uint8s(flags),
-        int32s(groups),
-    )
+    starts, row, label, flag, group = (int64s(offsets), int64s(rows), int32s(labels), uint8s(flags), int32s(groups))
     images: int64_t = cnp.PyArray_DIM(spans, 0)
     image: int64_t
     with cython.nogil:

@@ -183,7 +183,9 @@ def spacing_of(boxes: cython.pointer[real], count: int64_t) -> cython.double:
     rank: cython.int
     for i in range(64):
         for j in range(i):
-            apart: cython.double = fabs(boxes[i * step] - boxes[j * step]) + fabs(boxes[i * step + 1] - boxes[j * step + 1])
+            apart: cython.double = fabs(boxes[i * step] - boxes[j * step]) + fabs(
+                boxes[i * step + 1] - boxes[j * step + 1]
+            )
             for rank in range(3 if apart < closest[2] else 0):
                 closest[rank], apart = min(apart, closest[rank]), max(apart, closest[rank])
     return 37 * closest[2] / sqrt(count) if closest[2] < 1e300 else 0  # 37 makes it so for evenly strewn boxes
@@ -456,8 +458,7 @@ def find_suppressor(kept: cython.pointer[Kept], box: cython.pointer[real], group
         top: int64_t = cell_of(box[1] + height * inset, level.per_cell[1])
         if inset == 0.5:
             lowest = min(
-                lowest,
-                search_chain(kept, bucket_of(kept, group, level.number, left, top), box, group, enough),
+                lowest, search_chain(kept, bucket_of(kept, group, level.number, left, top), box, group, enough)
             )
             if lowest < enough:
                 return lowest

@@ -277,14 +277,7 @@ def scan_labelled(
         scan.tally.other_class += shut_out - unlabelled
         scan.tally.padding += 0 if contested else unlabelled
         if values != cython.NULL and shut_out < count:
-            take_run(
-                scan,
-                values,
-                cython.address(run_floors[0]),
-                count,
-                row << scan.label_bits,
-                1 << scan.label_bits,
-            )
+            take_run(scan, values, cython.address(run_floors[0]), count, row << scan.label_bits, 1 << scan.label_bits)
         row += count
 
 

@@ -3,7 +3,6 @@
 import cython
 from cython.cimports import numpy as cnp
 from cython.cimports.libc.stdint import int32_t, int64_t, uint8_t
-from cython.cimports.libc.string import memcpy
 
 from detpost.kernels.arrays import data_of, int32s, int64s, is_double, real, uint8s
 from detpost.kernels.overlap import is_tiny
@@ -17,9 +16,7 @@ Dealing = cython.struct(
     inset=cython.double,
     groups=cython.pointer[int32_t],
     places=cython.pointer[int64_t],  # each strip's size when counting, and its next free place when dealing
-    out_boxes=cython.p_void,  # NULL when counting
-    out_groups=cython.pointer[int32_t],
-    out_positions=cython.pointer[int32_t],
+    out_positions=cython.pointer[int32_t],  # NULL when counting
     out_shared=cython.pointer[uint8_t],
 )
 
@@ -52,9 +49,7 @@ def deal_range(dealing: Dealing, boxes: cython.pointer[real], start: int64_t, st
         for strip in range(first, last + 1):
             place: int64_t = dealing.places[strip]
             dealing.places[strip] = place + 1
-            if dealing.out_boxes != cython.NULL:
-                memcpy(cython.cast("real *", dealing.out_boxes) + 4 * place, box, 4 * cython.sizeof(box[0]))
-                dealing.out_groups[place] = dealing.groups[i]
+            if dealing.out_positions != cython.NULL:
                 dealing.out_positions[place] = i
                 dealing.out_shared[place] = first != last
 
@@ -71,10 +66,9 @@ def deal(
     dealing: Dealing
     dealing.axis, dealing.origin, dealing.per_strip, dealing.inset = cuts
     dealing.last_strip = cnp.PyArray_DIM(places, 0) - 1
-    dealing.groups, dealing.places, dealing.out_boxes = int32s(groups), int64s(places), cython.NULL
+    dealing.groups, dealing.places, dealing.out_positions = int32s(groups), int64s(places), cython.NULL
     if out is not None:
-        dealing.out_boxes, dealing.out_groups = data_of(out[0]), int32s(out[1])
-        dealing.out_positions, dealing.out_shared = int32s(out[2]), uint8s(out[3])
+        dealing.out_positions, dealing.out_shared = int32s(out[0]), uint8s(out[1])
     data: cython.p_void = data_of(boxes)
     wide: cython.bint = is_double(boxes)
     with cython.nogil:

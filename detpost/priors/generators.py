@@ -127,10 +127,7 @@ def default_box(
     clip: bool = True,
 ) -> Iterator[Level]:
     if scales is None and len(maps) > 1:
-        scales = [
-            *(min_ratio + (max_ratio - min_ratio) * k / (len(maps) - 1.0) for k in range(len(maps))),
-            1.0,
-        ]
+        scales = [*(min_ratio + (max_ratio - min_ratio) * k / (len(maps) - 1.0) for k in range(len(maps))), 1.0]
     scales = _numbers(scales or [min_ratio, max_ratio])
     if len(scales) != len(maps) + 1:
         raise ValueError(f"scales must have {len(maps) + 1} entries, one more than the levels")

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from detpost.io import arrays
 from detpost.report import count_block
 from detpost.rule import Block, Outcome, Rule, quantization
 from detpost.settings import Settings
-from detpost.sources import base, checks
+from detpost.sources import base, checks, dumps
 from detpost.sources.base import Kept, Result, Task
 from detpost.sources.files import DumpFile
 from detpost.sources.layout import Dump
@@ -44,7 +44,7 @@ class ArraySource:
     def __init__(self, files: list[DumpFile], settings: Settings, threads: int, coco: bool = False) -> None:
         if settings.method == "wbf" and (files[1:] or settings.weights is None or files[0].open().models is None):
             settings = base.with_weights(settings, len(files))
-            files = [DumpFile(files[0].source, cache(partial(_side_by_side, files, settings)))]
+            files = [DumpFile(files[0].source, cache(partial(dumps.side_by_side, files, settings)))]
         self._files, self._settings, self._threads = files, settings, threads
         self._names, self._limits = base.class_names(settings), base.image_limits(settings)
         self._valid = (
@@ -70,7 +70,9 @@ class ArraySource:
         limit = self._rule_for(first).image_limit if self._limits is None else int(self._limits.max(initial=0))
         self._limited = limit <= 4096
         self._padded_length = self._pad_to(limit) if settings.emit == "padded" else 0
-        self.results_are_small = self._limited and first.classes is not None and not first.carried
+        # Small results can pile up while the writer is still loading pyarrow.
+        small_results = self._limited and first.classes is not None and not first.carried
+        self.blocks_ahead = threads + 48 if small_results else min(threads, 12) + 2
         # Small dumps are mostly Python's work, for which threads would only queue on the GIL.
         samples = [first, *(file.open() for file in files[1:][:: len(files) // 4 + 1])]
         self.runs_inline = all(
@@ -85,26 +87,22 @@ class ArraySource:
             images += count
             for start, stop in pairwise(self._edges(opened)):
                 yield partial(
-                    self._run,
-                    opened,
-                    start,
-                    stop,
-                    (number + (stop / count if count else 1)) / len(self._files),
+                    self._run, opened, start, stop, (number + (stop / count if count else 1)) / len(self._files)
                 )
 
     def _open(self, number: int) -> Dump:
         dump = self._first if number == self._first_number else self._files[number].open()
         if dump.scores.shape[1]:
             return dump
-        empty = _each_array(
+        empty = dumps.each_array(
             self._first, lambda values: np.empty((len(dump.scores), 0, *values.shape[2:]), values.dtype)
         )
         return dataclasses.replace(empty, name=dump.name, stored=())
 
     def _pad_to(self, limit: int) -> int:
         if limit == NO_LIMIT:
-            dumps = map(self._open, range(len(self._files)))
-            limit = max(dump.scores.shape[1] * self._scores_a_row(dump) for dump in dumps)
+            every = map(self._open, range(len(self._files)))
+            limit = max(dump.scores.shape[1] * self._scores_a_row(dump) for dump in every)
         if limit > _MOST_PADDED_ROWS:
             raise UsageError(f"--emit padded would write {limit:,} rows an image. Give a smaller --max-per-image")
         return limit
@@ -120,17 +118,20 @@ class ArraySource:
             if settings.priors is not None:
                 from detpost.priors import anchors as prior_anchors
 
-                if dump.image_ids is not None:
-                    raise UsageError("--priors needs every image's rows in full, as [B,N,...], not an image field")
+                if dump.image_ids is not None or dump.columns[4:]:
+                    raise UsageError(
+                        "--priors needs every image's rows in full, as [B,N,...], with no image field or tiles"
+                    )
                 anchors = prior_anchors.load(settings, rows, working_type(dump.columns[0].dtype), dump.y_first)
                 encoding = prior_anchors.ENCODINGS[settings.decode]
             self._rules[rows] = Rule(settings, encoding, dump.classes, anchors, self._names)
         return self._rules[rows]
 
     def _ready(self, file: DumpFile, dump: Dump, first_image: int, is_last: bool) -> _Opened:
-        if _form(dump) != _form(self._first):
+        if dumps.form(dump) != dumps.form(self._first):
             raise DataError(
-                f"{dump.name} has {_form(dump)}, but {self._first.name} has {_form(self._first)}. Run them apart"
+                f"{dump.name} has {dumps.form(dump)}, but {self._first.name} has {dumps.form(self._first)}. "
+                "Run them apart"
             )
         slabs, rows = dump.scores.shape[:2]
         if dump.image_ids is None:
@@ -143,7 +144,7 @@ class ArraySource:
                     )
                 ids = np.array([file.image_id], object)
         else:
-            dump, ids, spans = _grouped(dump)
+            dump, ids, spans = dumps.grouped(dump)
         end = first_image + len(spans)
         base.require_length(self._limits, end, "--max-per-image", is_last)
         base.require_length(self._valid, end, "--valid-count", is_last)
@@ -198,7 +199,7 @@ class ArraySource:
             spans[:, 2] = spans[:, 1] + self._valid[overall]
         ids = opened.ids[start:stop]
         placement = opened.placement and opened.placement.part(slice(start, stop))
-        part = _part(dump, slabs, rows)
+        part = dumps.part(dump, slabs, rows)
         block = Block(
             tuple(map(for_kernels, part.columns)),
             part.scores,
@@ -244,19 +245,25 @@ class ArraySource:
             carried[name] = checks.dequantized(
                 values, quantization(settings, "keypoints" if name == part.keypoints else "all")
             )
-        if (name := part.keypoints or "") and (rule.anchors is not None or placement or outcome.merges):
+        if (name := part.keypoints or "") and (
+            rule.anchors is not None or placement or outcome.merges or part.columns[4:]
+        ):
 
             def points_of(positions: Array, images: Array) -> Array:
                 rows = outcome.rows[positions]
                 values = checks.dequantized(
                     part.carried[name][spans[images, 0], rows], quantization(settings, "keypoints")
                 )
-                return keypoints.decoded(
+                points = keypoints.decoded(
                     values, settings, part.y_first, None if rule.anchors is None else rule.anchors.table[rows]
                 )
 
-            points = keypoints.following_boxes(points_of, settings, outcome, kept, placement)
-            carried[name] = points.reshape(carried[name].shape)
+                for axis, tiles in enumerate(part.columns[4:]):
+                    points[..., axis] += tiles[spans[images, 0], rows, None]
+                return points
+
+            moved = keypoints.following_boxes(points_of, settings, outcome, kept, placement)
+            carried[name] = moved.reshape(carried[name].shape)
         if placement:
             boxes = placement.to_original(boxes.reshape(-1, 2, 2), kept.images).reshape(-1, 4)
         if settings.emit == "padded":
@@ -287,67 +294,6 @@ class ArraySource:
         if self._names:
             columns["name"] = base.look_up(self._names, kept.labels, "--class-names")
         return columns
-
-
-def _form(dump: Dump) -> str:
-    """What must be the same in every dump of a run for their output to join."""
-    types = (working_type(array.dtype).name for array in (dump.columns[0], dump.scores))
-    carried = "".join(f", {name} {values.dtype.name} {list(values.shape[2:])}" for name, values in dump.carried.items())
-    classes = f"{dump.classes} classes" if dump.classes else "one score a row"
-    return "{} boxes, {} scores, ".format(*types) + classes + carried
-
-
-def _each_array(dump: Dump, change: Any) -> Dump:
-    present = [
-        name
-        for name in ("scores", "labels", "objectness", "image_ids", "packed", "models")
-        if getattr(dump, name) is not None
-    ]
-    return dataclasses.replace(
-        dump,
-        columns=tuple(map(change, dump.columns)),
-        carried={name: change(values) for name, values in dump.carried.items()},
-        **{name: change(getattr(dump, name)) for name in present},
-    )
-
-
-def _side_by_side(files: list[DumpFile], settings: Settings) -> Dump:
-    """One dump whose images have the rows of every model's, in turn."""
-    dumps = [file.open() for file in files]
-    if settings.priors is not None or settings.valid_count is not None or (files[1:] and files[0].image_id):
-        raise UsageError(
-            "--method wbf takes one file of decoded rows for each model, with no patterns, --priors or --valid-count"
-        )
-    for number, dump in enumerate(dumps):
-        if (_form(dump), len(dump.scores)) != (_form(dumps[0]), len(dumps[0].scores)):
-            raise DataError(
-                f"{dump.name} and {dumps[0].name} differ in images, classes or types, so they cannot be fused"
-            )
-        dump.models = np.full(dump.scores.shape[:2], number)
-    arrays_of = []
-    for dump in dumps:
-        arrays_of.append(found := list[Array]())
-        _each_array(dump, found.append)
-    joined = (np.concatenate(parts, axis=1) for parts in zip(*arrays_of, strict=True))
-    return dataclasses.replace(_each_array(dumps[0], lambda _: next(joined)), stored=())
-
-
-def _part(dump: Dump, slabs: slice, rows: slice) -> Dump:
-    return _each_array(dump, lambda values: values[slabs, rows])
-
-
-def _grouped(dump: Dump) -> tuple[Dump, Array, Array]:
-    """Brings each image's packed rows together. Gives the dump, the images' ids and their spans."""
-    assert dump.image_ids is not None
-    keys = label_codes.whole_numbers(dump.image_ids.reshape(-1), dump.name, "image id")
-    ids, firsts, numbers, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    places = firsts[numbers]
-    if (np.diff(places) < 0).any():
-        order = places.argsort(kind="stable")
-        dump = _each_array(dump, lambda values: values[:, order])
-    listed = firsts.argsort()
-    stops = counts[listed].cumsum()
-    return dump, ids[listed], np.stack([np.zeros_like(stops), stops - counts[listed], stops], axis=1)
 
 
 def _in_use(labels: Array, spans: Array, some_unused: bool) -> Array:

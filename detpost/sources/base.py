@@ -31,7 +31,7 @@ Task = Callable[[Engine], Result]
 
 
 class Source(Protocol):
-    results_are_small: bool  # so that many may wait for the writer
+    blocks_ahead: int  # how many may be in work or waiting for the writer, within the memory bound
     runs_inline: bool  # without threads, each task only once the last one's result is written
 
     def tasks(self) -> Iterator[Task]:

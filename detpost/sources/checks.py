@@ -70,11 +70,7 @@ def _remedy(dump: Dump, settings: Settings, outside: Array) -> str:
 
 
 def _check_quantization(dump: Dump, settings: Settings) -> None:
-    arrays = {
-        "boxes": dump.columns[0],
-        "scores": dump.scores,
-        "keypoints": dump.carried.get(dump.keypoints or ""),
-    }
+    arrays = {"boxes": dump.columns[0], "scores": dump.scores, "keypoints": dump.carried.get(dump.keypoints or "")}
     quantised = {name for name, array in arrays.items() if array is not None and array.itemsize == 1}
     for name in settings.dequantize or ():
         if not (quantised if name == "all" else name in quantised):
@@ -150,7 +146,7 @@ def _looks_decoded(dump: Dump, settings: Settings, rows: slice, anchors: Anchors
 
 
 def _first_boxes(dump: Dump, settings: Settings, rows: slice) -> Array:
-    return _real(np.stack([column[0, rows].ravel() for column in dump.columns], axis=1), settings, "boxes")
+    return _real(np.stack([column[0, rows].ravel() for column in dump.columns[:4]], axis=1), settings, "boxes")
 
 
 def _real(values: Array, settings: Settings, name: str) -> Array:

@@ -187,25 +187,27 @@ def _from_runs(batches: Iterable[_Runs], source: TableInput) -> Iterator[Chunk]:
         starts = runs.starts[int(runs.continues) :]
         if len(starts) and held_rows + (cut := int(starts[-1])):
             own_starts = np.concatenate([np.zeros(int(held_rows > 0), np.int64), held_rows + starts[:-1]])
-            yield Chunk(_joined([*held, runs.table.slice(0, cut)]), own_starts, held_place)
-            held, held_place, held_rows = (
-                [runs.table.slice(cut)],
-                runs.first_place + cut,
-                runs.table.num_rows - cut,
-            )
+            held.append(runs.table.slice(0, cut))
+            yield Chunk(_joined(held), own_starts, held_place)
+            held, held_place, held_rows = ([runs.table.slice(cut)], runs.first_place + cut, runs.table.num_rows - cut)
         else:
             held.append(runs.table)
             held_rows += runs.table.num_rows
     yield Chunk(
-        _joined(held) if held else arrow.empty_table(source.schema),
-        np.zeros(int(held_rows > 0), np.int64),
-        held_place,
+        _joined(held) if held else arrow.empty_table(source.schema), np.zeros(int(held_rows > 0), np.int64), held_place
     )
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:
-    """A live input's types may have widened since the first."""
-    return pa.concat_tables([schemas.conform(table, tables[-1].schema, "the input") for table in tables])
+    """Empties the list. A live input's types may have widened since its first table."""
+    schema = tables[-1].schema
+    columns = pa.concat_tables([schemas.conform(table, schema, "the input") for table in tables]).columns
+    is_huge = len(tables) > 2
+    tables.clear()
+    for place in range(len(columns) if is_huge else 0):  # one at a time, so that the image is never held twice
+        columns[place] = pa.Table.from_arrays([columns[place]], [""]).combine_chunks().column(0)
+        pa.default_memory_pool().release_unused()
+    return pa.Table.from_arrays(columns, schema=schema)
 
 
 def _from_shuffled(source: TableInput, keys: Sequence[str], images: _Images) -> Iterator[Chunk]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from detpost.boxes import FORMATS, Array, Encoding, shifted
+from detpost.boxes import FORMATS, Array, Encoding
 from detpost.errors import DataError, UsageError
 from detpost.keypoints import NAMES as KEYPOINT_NAMES
 from detpost.settings import Settings
@@ -17,7 +17,7 @@ class Dump:
     """One batch of model output. Arrays are [images, rows], or [images, rows, values]."""
 
     name: str
-    columns: tuple[Array, ...]  # the box's four values, x before y
+    columns: tuple[Array, ...]  # the box's four values, x before y, and then any tile's x and y
     encoding: Encoding
     y_first: bool
     scores: Array
@@ -162,20 +162,14 @@ def _assign_fields(views: dict[str, Array], rows: Array, stored: Array, name: st
     carried = dict(views)
     columns = tuple(carried.pop(field) for field in box.columns)
     dump = Dump(
-        name,
-        columns,
-        FORMATS[box.format][0],
-        box.y_first,
-        carried.pop(score or "scores"),
-        (stored,),
-        packed=rows,
+        name, columns, FORMATS[box.format][0], box.y_first, carried.pop(score or "scores"), (stored,), packed=rows
     )
     dump.labels, dump.objectness, dump.image_ids = (
         carried.pop(f) if f else None for f in (label, objectness, next(iter(keys), None))
     )
     dump.carried = carried
     if offsets := names.find_offsets(single, chosen, name):
-        dump.columns = shifted(columns, dump.encoding, [views[field] for field in offsets])
+        dump.columns = (*columns, *(views[field] for field in offsets))
     dump.keypoints = next((field for field in carried if field.lower() in KEYPOINT_NAMES), None)
     if clash := carried.keys() & {"image", "label", "score", "x1", "y1", "x2", "y2", "index", "source"}:
         raise UsageError(

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from detpost import keypoints, methods
 from detpost import labels as label_codes
-from detpost.boxes import FORMATS, Array, for_kernels, from_corners, shifted, working_type
+from detpost.boxes import FORMATS, Array, for_kernels, from_corners, working_type
 from detpost.engines.contract import Engine
 from detpost.errors import DataError, UsageError
 from detpost.io import arrow, schemas
@@ -39,7 +39,7 @@ _USUAL_COLUMNS = pa.schema(
 
 
 class TableSource:
-    results_are_small = False
+    blocks_ahead = 6  # one thread reads, and keeps no more than this busy
 
     def __init__(self, source: TableInput, settings: Settings, to: str | None = None) -> None:
         """`to` is the output's format."""
@@ -149,12 +149,10 @@ class TableSource:
             scores = np.where(arrow.numbers(labels.is_null()), np.nan, scores.astype(working_type(scores.dtype)))
             labels = labels.fill_null(labels.drop_null()[0]) if labels.null_count < len(labels) else None
         placement = self._originals.by_key(self._ids(table, chunk).tolist()) if self._originals else None
-        sides = tuple(map(for_kernels, found.box.read(table, partial(locate, 0))))
-        if found.offsets:
-            offsets = [arrow.numbers(table[name], f"{where}: column {name!r}") for name in found.offsets]
-            sides = shifted(sides, FORMATS[found.box.format][0], offsets)
+        sides = found.box.read(table, partial(locate, 0))
+        sides += [arrow.numbers(table[name], f"{where}: column {name!r}") for name in found.offsets]
         block = Block(
-            sides,
+            tuple(map(for_kernels, sides)),
             scores,
             spans,
             locate,

@@ -40,15 +40,11 @@ class Results:
         self.misses = []
 
     def table(self, title, *columns):
-        print(
-            f"\n### {title}\n\n| {' | '.join(columns)} | Target | Met |\n|{'---|' * (len(columns) + 2)}",
-            flush=True,
-        )
+        print(f"\n### {title}\n\n| {' | '.join(columns)} | Target | Met |\n|{'---|' * (len(columns) + 2)}", flush=True)
 
     def row(self, *cells, target="", met=None):
         print(
-            f"| {' | '.join(map(str, cells))} | {target} | { {None: '', True: 'yes', False: 'no'}[met] } |",
-            flush=True,
+            f"| {' | '.join(map(str, cells))} | {target} | { {None: '', True: 'yes', False: 'no'}[met] } |", flush=True
         )
         if met is False:
             self.misses.append(str(cells[0]))

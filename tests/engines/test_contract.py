@@ -57,10 +57,7 @@ def test_float64_boxes_whose_reach_overflows(engine, small_thresholds):
 def random_limits(random):
     names = ("top_k_per_class", "top_k_per_image", "max_per_class", "max_per_image")
     settings = {name: int(random.choice([0, 1, 3, 10, 40, 150])) for name in names if random.random() < 0.4}
-    settings |= {
-        "class_agnostic": bool(random.random() < 0.3),
-        "iou_threshold": float(random.choice([0.1, 0.5])),
-    }
+    settings |= {"class_agnostic": bool(random.random() < 0.3), "iou_threshold": float(random.choice([0.1, 0.5]))}
     return settings | ({"score_threshold": 0.25} if random.random() < 0.3 else {})
 
 

@@ -56,11 +56,7 @@ def device_arrays(cupy):
 # The check that must fail, then pairs of a piece of the source and what replaces it.
 MUTANTS = {
     ">= for >": (ious_at_the_threshold, ") > threshold", ") >= threshold"),
-    "no division": (
-        ious_at_the_threshold,
-        '"div.rn", a / b',
-        '"div.rn", a * (1 / b)',
-    ),
+    "no division": (ious_at_the_threshold, '"div.rn", a / b', '"div.rn", a * (1 / b)'),
     "fused union": (
         ious_at_the_threshold,
         "minus(plus(area_of(a), area_of(b)), shared)",

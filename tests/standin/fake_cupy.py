@@ -28,12 +28,7 @@ class FakeCupy(ModuleType):
     def __init__(self, schedule=None, seed=0, memory_limit=None, fail_after=None, missing=None, transform=str):
         super().__init__("cupy")
         assert missing in (None, "cupy", "nvrtc", *_RUNTIME_ERRORS)
-        self.schedule, self.fail_after, self.missing, self._transform = (
-            schedule,
-            fail_after,
-            missing,
-            transform,
-        )
+        self.schedule, self.fail_after, self.missing, self._transform = (schedule, fail_after, missing, transform)
         self.launches = 0
         self.random_source = np.random.default_rng(seed)
         self.memory = arrays.Memory(memory_limit, self.random_source)

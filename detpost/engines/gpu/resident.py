@@ -103,14 +103,7 @@ class ResidentRule:
                 keys = cupy.empty(count, "int32")
                 launch(kernel("resident", "run_keys", *defines), count, flags, verdicts, key_labels, count, keys)
                 launch(
-                    kernel("resident", "cut_runs", *defines),
-                    count,
-                    keys,
-                    keys.argsort(),
-                    count,
-                    limit,
-                    groups,
-                    flags,
+                    kernel("resident", "cut_runs", *defines), count, keys, keys.argsort(), count, limit, groups, flags
                 )
 
         cut(self._class_top_k, ordered_labels)

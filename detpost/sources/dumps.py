@@ -1,0 +1,74 @@
+"""Slicing, regrouping and joining dumps, with all their arrays kept in step."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from detpost import labels as label_codes
+from detpost.boxes import Array, working_type
+from detpost.errors import DataError, UsageError
+from detpost.settings import Settings
+from detpost.sources.files import DumpFile
+from detpost.sources.layout import Dump
+
+
+def form(dump: Dump) -> str:
+    """What must be the same in every dump of a run for their output to join."""
+    types = (working_type(array.dtype).name for array in (dump.columns[0], dump.scores))
+    carried = "".join(f", {name} {values.dtype.name} {list(values.shape[2:])}" for name, values in dump.carried.items())
+    classes = f"{dump.classes} classes" if dump.classes else "one score a row"
+    return "{} boxes, {} scores, ".format(*types) + classes + carried
+
+
+def each_array(dump: Dump, change: Any) -> Dump:
+    present = [
+        name
+        for name in ("scores", "labels", "objectness", "image_ids", "packed", "models")
+        if getattr(dump, name) is not None
+    ]
+    return dataclasses.replace(
+        dump,
+        columns=tuple(map(change, dump.columns)),
+        carried={name: change(values) for name, values in dump.carried.items()},
+        **{name: change(getattr(dump, name)) for name in present},
+    )
+
+
+def side_by_side(files: list[DumpFile], settings: Settings) -> Dump:
+    """One dump whose images have the rows of every model's, in turn."""
+    dumps = [file.open() for file in files]
+    if settings.priors is not None or settings.valid_count is not None or (files[1:] and files[0].image_id):
+        raise UsageError(
+            "--method wbf takes one file of decoded rows for each model, with no patterns, --priors or --valid-count"
+        )
+    for number, dump in enumerate(dumps):
+        if (form(dump), len(dump.scores)) != (form(dumps[0]), len(dumps[0].scores)):
+            raise DataError(
+                f"{dump.name} and {dumps[0].name} differ in images, classes or types, so they cannot be fused"
+            )
+        dump.models = np.full(dump.scores.shape[:2], number)
+    arrays_of = []
+    for dump in dumps:
+        arrays_of.append(found := list[Array]())
+        each_array(dump, found.append)
+    joined = (np.concatenate(parts, axis=1) for parts in zip(*arrays_of, strict=True))
+    return dataclasses.replace(each_array(dumps[0], lambda _: next(joined)), stored=())
+
+
+def part(dump: Dump, slabs: slice, rows: slice) -> Dump:
+    return each_array(dump, lambda values: values[slabs, rows])
+
+
+def grouped(dump: Dump) -> tuple[Dump, Array, Array]:
+    """Brings each image's packed rows together. Gives the dump, the images' ids and their spans."""
+    assert dump.image_ids is not None
+    keys = label_codes.whole_numbers(dump.image_ids.reshape(-1), dump.name, "image id")
+    ids, firsts, numbers, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    places = firsts[numbers]
+    if (np.diff(places) < 0).any():
+        order = places.argsort(kind="stable")
+        dump = each_array(dump, lambda values: values[:, order])
+    listed = firsts.argsort()
+    stops = counts[listed].cumsum()
+    return dump, ids[listed], np.stack([np.zeros_like(stops), stops - counts[listed], stops], axis=1)
