@@ -18,6 +18,7 @@ KERNELS = [
     "select",
     "decode",
     "overlap",
+    "blocks",
     "kept",
     "sweep",
     "walk",

@@ -92,4 +92,5 @@ def test_filter_table_carries_every_column():
     kept = detpost.filter_table(table)
     assert kept.drop_columns("index") == table.take([0, 2])
     assert kept["index"].to_pylist() == [0, 2]
+    assert detpost.filter_table(table.append_column("masks", [[[]] * 3])).num_rows == 2
     assert detpost.filter_table(table[:0]).schema == kept.schema

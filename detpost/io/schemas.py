@@ -26,7 +26,7 @@ def unify(schemas: Iterable[pa.Schema], where: str, numbers_to_text: bool = True
 def is_blank(schema: pa.Schema) -> bool:
     """Whether JSON has shown no box so far: no records, or records whose lists were all empty."""
     text = " ".join(str(field.type) for field in schema)
-    numbers = len(re.findall(r"\b(?:int64|double)\b", text))
+    numbers = len(re.findall(r"\b(?:u?int\d+|\w*float|double|decimal\d*)\b", text))
     return not schema.names or (
         "list<item: null>" in text and numbers < 4 and not re.search(r"list<item: (?!null)", text)
     )

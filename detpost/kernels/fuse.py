@@ -5,7 +5,8 @@ from cython.cimports import numpy as cnp
 from cython.cimports.libc.stdint import int32_t, int64_t
 
 from detpost.kernels.arrays import data_of, int32s, int64s, is_double, new_matrix, new_vector, real
-from detpost.kernels.kept import Hit, Kept, add, clear, close_index, collect_overlaps, open_index, remove
+from detpost.kernels.blocks import Hit, Kept
+from detpost.kernels.kept import add, clear, close_index, collect_overlaps, open_index, remove
 from detpost.kernels.overlap import can_overlap
 from detpost.kernels.walk import KEPT, SKIPPED
 

@@ -10,7 +10,8 @@ from cython.cimports.libc.stdint import int32_t, int64_t
 
 from detpost.kernels.activation import exponential
 from detpost.kernels.arrays import data_of, int32s, int64s, is_double, longest_image, new_vector, real
-from detpost.kernels.kept import Kept, add, clear, close_index, collect_overlaps, open_index
+from detpost.kernels.blocks import Kept
+from detpost.kernels.kept import add, clear, close_index, collect_overlaps, open_index
 from detpost.kernels.overlap import can_overlap
 from detpost.kernels.walk import KEPT, SKIPPED, UNDECIDED
 

@@ -10,7 +10,7 @@ from cython.cimports.libc.stdint import int32_t, int64_t
 from cython.cimports.libc.string import memset
 
 from detpost.kernels.arrays import real
-from detpost.kernels.kept import LANES, NO_SUPPRESSOR
+from detpost.kernels.blocks import LANES, NO_SUPPRESSOR
 from detpost.kernels.overlap import has_area, is_tiny, overlap_of
 
 BIN_SIZE = cython.declare(cython.const[cython.int], 8)

@@ -15,7 +15,8 @@ from detpost.kernels.arrays import (
     real,
     uint8s,
 )
-from detpost.kernels.kept import LANES, NO_SUPPRESSOR, Kept, add, clear, close_index, find_suppressor, open_index
+from detpost.kernels.blocks import LANES, NO_SUPPRESSOR, Kept
+from detpost.kernels.kept import add, clear, close_index, find_suppressor, open_index
 from detpost.kernels.overlap import can_overlap
 from detpost.kernels.sweep import Bins, Sweep, lay_out, mark_suppressed
 

@@ -239,7 +239,7 @@ class ArraySource:
         index = kept.rows - spans[kept.images, 1]
         if settings.emit == "indices":
             return base.indices(kept, ids[kept.images] if ids.dtype.kind in "iu" else kept.images + first_image, index)
-        boxes, scores = outcome.boxes.take(kept.positions, axis=0), outcome.scores[kept.positions]
+        boxes, scores = base.final_boxes(outcome, kept, placement), outcome.scores[kept.positions]
         carried = {name: values[at] for name, values in part.carried.items()}
         for name, values in carried.items():
             carried[name] = checks.dequantized(
@@ -264,8 +264,6 @@ class ArraySource:
 
             moved = keypoints.following_boxes(points_of, settings, outcome, kept, placement)
             carried[name] = moved.reshape(carried[name].shape)
-        if placement:
-            boxes = placement.to_original(boxes.reshape(-1, 2, 2), kept.images).reshape(-1, 4)
         if settings.emit == "padded":
             base.require_numbered_labels(kept)
             rows = (

@@ -17,7 +17,7 @@ from detpost.rule import Outcome
 from detpost.settings import Settings
 
 if TYPE_CHECKING:
-    from detpost.images import Originals
+    from detpost.images import Originals, Placement
 
 
 class Result(NamedTuple):
@@ -65,6 +65,12 @@ def arrange(outcome: Outcome, labels: Labels | None, order: str) -> Kept:
         positions,
         counts,
     )
+
+
+def final_boxes(outcome: Outcome, kept: Kept, placement: "Placement | None") -> Array:
+    """The kept boxes' corners, in the original images if those are known."""
+    boxes = outcome.boxes.take(kept.positions, axis=0)
+    return placement.to_original(boxes.reshape(-1, 2, 2), kept.images).reshape(-1, 4) if placement else boxes
 
 
 def with_weights(settings: Settings, models: int) -> Settings:

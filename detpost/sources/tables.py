@@ -1,32 +1,27 @@
-"""Table input: chunks of images in, and their kept rows out, with every column as it was."""
+"""Table input: chunks of whole images, as blocks for the rule."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from detpost import keypoints, methods
 from detpost import labels as label_codes
-from detpost.boxes import FORMATS, Array, for_kernels, from_corners, working_type
+from detpost.boxes import FORMATS, Array, for_kernels, working_type
 from detpost.engines.contract import Engine
 from detpost.errors import DataError, UsageError
 from detpost.io import arrow, schemas
 from detpost.io.tables import MemoryInput, TableInput
-from detpost.io.writers import Piece
 from detpost.labels import Labels
 from detpost.report import count_block
-from detpost.rule import MOST_SCORES_IN_IMAGE, Block, Outcome, Rule
+from detpost.rule import MOST_SCORES_IN_IMAGE, Block, Rule
 from detpost.settings import Settings, flag
-from detpost.sources import base, grouping, nested, roles
-from detpost.sources.base import Kept, Result, Task
+from detpost.sources import base, grouping, names, nested, roles
+from detpost.sources.base import Result, Task
 from detpost.sources.grouping import Chunk
-
-if TYPE_CHECKING:
-    from detpost.images import Placement
+from detpost.sources.table_rows import TableRows
 
 _ARRAYS_ONLY = ("priors", "valid_count", "dequantize")
 _USUAL_COLUMNS = pa.schema(
@@ -51,7 +46,7 @@ class TableSource:
         if settings.emit == "padded" or settings.activation == "softmax":
             option = "--emit padded" if settings.emit == "padded" else "--activation softmax"
             raise UsageError(f"{option} is for arrays, and {source.name} is a table. Choose another")
-        if schemas.is_blank(source.schema):  # JSON with no boxes, which still gives the usual columns
+        if _has_no_detections(source.schema, settings):  # which still gives the usual columns
             source = MemoryInput(arrow.empty_table(_USUAL_COLUMNS), source.name)
             settings = dataclasses.replace(settings, column=None, group_by=("image",))
         self._source = source = nested.flattened(source, settings)
@@ -62,20 +57,12 @@ class TableSource:
                 raise UsageError("fusing several files a model needs an image key in them. Give --group-by COL")
             models = max(files, 1) if found.model is None else len(settings.weights or [1])
             settings = dataclasses.replace(base.with_weights(settings, models), files="together")
-        self._settings, self._to = settings, to
+        self._settings = settings
         self._keys = self._image_keys()
-        self._names, self._limits = base.class_names(settings), base.image_limits(settings)
-        self._rule = Rule(settings, FORMATS[found.box.format][0], class_names=self._names)
+        class_names, self._limits = base.class_names(settings), base.image_limits(settings)
+        self._rule = Rule(settings, FORMATS[found.box.format][0], class_names=class_names)
         self._originals = base.originals(settings)
-        self._coco = None
-        if to == "coco":
-            from detpost.coco import CocoResults
-
-            if (len(found.keys) != 1 and settings.images is None) or found.label is None:
-                raise UsageError(
-                    "COCO results need one image id column and a label. Give --group-by COL and --column label=COL"
-                )
-            self._coco = CocoResults(settings, None, from_arrays=False)
+        self._rows = TableRows(found, settings, class_names, source.name, to)
         if settings.images is not None and len(found.keys) > 1:
             raise UsageError("--images matches one id or file name an image. Give one --group-by column")
         # A live input's results must not wait behind blocks that have yet to come.
@@ -148,7 +135,8 @@ class TableSource:
         if labels is not None and labels.null_count and self._settings.invalid == "drop":
             scores = np.where(arrow.numbers(labels.is_null()), np.nan, scores.astype(working_type(scores.dtype)))
             labels = labels.fill_null(labels.drop_null()[0]) if labels.null_count < len(labels) else None
-        placement = self._originals.by_key(self._ids(table, chunk).tolist()) if self._originals else None
+        ids = self._ids(table, chunk)
+        placement = self._originals.by_key(ids.tolist()) if self._originals else None
         sides = found.box.read(table, partial(locate, 0))
         sides += [arrow.numbers(table[name], f"{where}: column {name!r}") for name in found.offsets]
         block = Block(
@@ -164,7 +152,10 @@ class TableSource:
         )
         outcome = self._rule.apply(block, engine)
         kept = base.arrange(outcome, block.labels, self._settings.order)
-        piece = self._emit(table, chunk, first_image, outcome, kept, placement)
+        if self._settings.emit == "indices":
+            piece = base.indices(kept, kept.images + first_image, chunk.places_of(kept.rows))
+        else:
+            piece = self._rows.of(table, outcome, kept, chunk.places_of(kept.rows), ids, placement)
         return Result(piece, count_block(outcome.tallies, table.num_rows), outcome.seconds, share_done)
 
     def _models(self, table: pa.Table) -> Array:
@@ -182,86 +173,18 @@ class TableSource:
         if not self._keys:
             return np.full(len(chunk.starts), self._source.name, object)
         heads = arrow.plain(table[self._keys[-1]]).take(arrow.from_numpy(chunk.starts))
-        return (
-            arrow.numbers(heads)
-            if arrow.is_number(heads.type)
-            else np.array(heads.cast(pa.string()).to_pylist(), object)
-        )
+        if arrow.is_number(heads.type):
+            return arrow.numbers(heads)
+        return np.array(list(map(str, heads.to_pylist())), object)
 
-    def _moved_keypoints(
-        self, table: pa.Table, outcome: Outcome, kept: Kept, placement: "Placement | None"
-    ) -> dict[str, pa.Array]:
-        name = next((name for name in table.column_names if name.lower() in keypoints.NAMES), None)
-        if name is None or (self._settings.method == "union" and not placement and not self._roles.offsets):
-            return {}
-        where, column = f"{self._source.name}: column {name!r}", arrow.plain(table[name])
-        lengths = arrow.list_lengths(column) if arrow.is_list(column.type) else None
-        if lengths is None or (lengths != lengths[:1]).any() or pa.types.is_nested(column.type.value_type):
-            raise DataError(
-                f"{where} must hold equally long lists of numbers, to move with the boxes. Flatten or rename it"
-            )
-        values = arrow.numbers(column.flatten(), where).reshape(len(column), int(lengths.max(initial=0)))
 
-        def points_of(positions: Array, images: Array) -> Array:
-            rows = outcome.rows[positions]
-            points = keypoints.decoded(values[rows].astype(np.float64), self._settings, False, None)
-            for axis, offset in enumerate(self._roles.offsets):
-                points[..., axis] += arrow.numbers(table[offset])[rows, None]
-            return points
-
-        moved = keypoints.following_boxes(points_of, self._settings, outcome, kept, placement)
-        return {name: arrow.from_numpy(moved.reshape(len(moved), values.shape[1]))} if values.size else {}
-
-    def _emit(
-        self,
-        table: pa.Table,
-        chunk: Chunk,
-        first_image: int,
-        outcome: Outcome,
-        kept: Kept,
-        placement: "Placement | None",
-    ) -> Piece:
-        found, index = self._roles, chunk.places_of(kept.rows)
-        if self._settings.emit == "indices":
-            return base.indices(kept, kept.images + first_image, index)
-        rows, box, changed = arrow.take(table, kept.rows), found.box, dict[str, pa.Array]()
-        rescores = self._settings.activation != "none" or self._settings.method in (*methods.SOFT, "wbf")
-        moves = bool(placement or found.offsets or outcome.merges)
-        scores = outcome.scores[kept.positions] if self._coco or rescores else None
-        if moves:
-            changed |= self._moved_keypoints(table, outcome, kept, placement)
-        if self._coco or moves or (self._settings.flipped == "sort" and box.format == "xyxy"):
-            boxes = outcome.boxes.take(kept.positions, axis=0)
-            if placement:
-                boxes = placement.to_original(boxes.reshape(-1, 2, 2), kept.images).reshape(-1, 4)
-            if self._coco and scores is not None:
-                ids = self._ids(table, chunk) if placement is None or placement.ids is None else placement.ids
-                columns = self._coco.columns(ids, kept.images, kept.labels, boxes, scores)
-                if not moves and box.format == "xywh":  # as they were, with no rounding through corners
-                    columns["bbox"] = np.stack(box.read(rows), axis=1)
-                results, used = arrow.to_table(columns), {*box.columns, found.score, found.label, *found.keys, *columns}
-                for name, column in (changed | dict(zip(rows.column_names, rows.columns, strict=True))).items():
-                    results = results if name in used else results.append_column(name, changed.get(name, column))
-                return results
-            sides = list(from_corners(boxes, box.format).T)
-            if not moves:  # sorting only swaps values, so their types stay
-                sides = [new.astype(old.dtype) for new, old in zip(sides, box.read(table), strict=True)]
-            changed |= box.rewritten(rows, sides)
-        if scores is not None and found.score is not None:
-            changed[found.score] = arrow.from_numpy(scores)
-        if outcome.merges:
-            changed["merged"] = arrow.from_numpy(outcome.merges.sums(None, kept.positions))
-        if "index" not in table.column_names:
-            changed["index"] = arrow.from_numpy(index)
-        if self._names and "name" not in table.column_names:
-            changed["name"] = arrow.from_numpy(base.look_up(self._names, kept.labels, "--class-names"))
-        for name, column in changed.items():
-            place = rows.schema.get_field_index(name)
-            rows = rows.append_column(name, column) if place < 0 else rows.set_column(place, name, column)
-        # pandas' note on its index would describe rows that are gone.
-        notes = {key: value for key, value in (rows.schema.metadata or {}).items() if key != b"pandas"}
-        rows = rows.replace_schema_metadata(notes or None)
-        return box.flattened(rows) if self._to in ("csv", "terminal") else rows
+def _has_no_detections(schema: pa.Schema, settings: Settings) -> bool:
+    """JSON with no records, or only empty lists, has no columns to find roles among."""
+    filled = [field.name for field in schema if "null" not in str(field.type)]
+    named = set(map(names.normal, (settings.column or {}).values()))
+    return schemas.is_blank(schema) and not any(
+        names.role_of(name) in ("score", "box") or names.normal(name) in named for name in filled
+    )
 
 
 def _fractional(kind: pa.DataType) -> pa.DataType:
