@@ -103,12 +103,11 @@ def check_boxes(dump: Dump, settings: Settings, rows: slice, anchors: Anchors | 
         dump.packed is not None and settings.bundle.grid is not None and dump.encoding is Encoding.CENTER_SIZE
     )
     if anchors is None and is_model_head and "flipped" not in settings.typed:
-        sizes = _real(dump.columns[2][0, rows], settings, "boxes")
-        if (sizes < 0).sum() > max(8, sizes.size // 100) and np.abs(
-            _real(dump.columns[0][0, rows], settings, "boxes")
-        ).max() < 16:
+        centers, _, widths, _ = _first_boxes(dump, settings, rows).T
+        # Pixel centres span the image, and normalized widths stay near 1.
+        if len(centers) >= 500 and np.abs(centers).max() < 16 and widths.max() > 2:
             raise DataError(
-                f"{dump.name}: many widths are negative, so the boxes look like offsets, not decoded ones. "
+                f"{dump.name}: every centre is near zero, so the boxes look like offsets, not decoded ones. "
                 "Give the model's own --preset, such as yolox, or --flipped keep if they are decoded"
             )
     if settings.images is None or settings.bundle.operator or not settings.preset:
