@@ -12,7 +12,7 @@ from detpost.errors import EngineError
 if TYPE_CHECKING:
     from detpost.engines.gpu.engine import GpuEngine
 
-# Measured; see "When auto takes the GPU" in docs/gpu.md.
+# Estimates. `detpost bench --json` on a card gives the figures to replace them with.
 GPU_START_SECONDS = 1.5
 GPU_SECONDS_PER_CANDIDATE = 15e-9
 GPU_SECONDS_PER_BATCH = 300e-6
