@@ -135,10 +135,12 @@ def suppress(boxes: Any, scores: Any, labels: Any = None, models: Any = None, **
     labels = None if labels is None else _on_host(labels, "labels")
     if models is not None:
         models = _on_host(models, "models")
-        if models.shape != scores.shape[:1] or models.dtype.kind not in "iu":
+        if models.shape != scores.shape[:1] or models.dtype.kind not in "fiu":
             raise DataError(f"models is {models.dtype} {list(models.shape)}, but must hold a whole number for each box")
-        if settings.get("weights") is None:
-            settings["weights"] = (1,) * (int(models.max(initial=0)) + 1)
+        if settings.get("method") != "wbf" or settings.get("weights") is None:
+            raise UsageError(
+                'models needs method="wbf" and weights, one for each model, as some may have found nothing'
+            )
     plan: _Plan = _remembered(_plan, settings)
     if models is not None:
         models = base.model_numbers(models, plan.settings, "models")

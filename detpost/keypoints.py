@@ -44,9 +44,17 @@ def following_boxes(
     else:
         images = np.zeros(len(outcome.rows), np.intp)
         images[kept.positions] = kept.images
-        points = merges.averages(points_of(merges.members, images[merges.owners]), kept.positions)
+        members = points_of(merges.members, images[merges.owners])
+        points = merges.averages(np.nan_to_num(members), kept.positions)
+        if np.isnan(members).any():
+            with np.errstate(invalid="ignore"):
+                points /= merges.averages((~np.isnan(members)).astype(points.dtype), kept.positions)
+        own_visibility = points_of(kept.positions, kept.images)[..., 2:]
+        points[..., 2:] = np.where(np.isnan(own_visibility), points[..., 2:], own_visibility)
     if placement:
         points[..., :2] = placement.to_original(points[..., :2], kept.images)
+    if points.shape[2] == 3:
+        points[np.isnan(points).all(axis=2)] = 0
     return points
 
 
@@ -56,6 +64,8 @@ def decoded(values: Array, settings: Settings, y_first: bool, priors: Array | No
     points = values.astype(working_type(values.dtype)).reshape(
         len(values), int(np.prod(values.shape[1:])) // size, size
     )
+    if size == 3 and priors is None:
+        points[~points.any(axis=2)] = np.nan  # COCO's mark for a point that is absent, which must not move
     places = points[..., 1::-1] if y_first else points[..., :2]
     if priors is not None:
         places = places * priors[:, None, 4:6] * priors[:, None, 2:4] + priors[:, None, :2]

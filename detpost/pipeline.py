@@ -54,6 +54,14 @@ def _check_method(settings: Settings) -> None:
     }
     if option := next((option for option, contradicts in contradictions.items() if contradicts), None):
         raise UsageError(f"{option} does not go with --method {method}. Leave out one of them")
+    has_tiles = (settings.column or {}).get("offset_x", "none") != "none"
+    if has_tiles and (
+        settings.images or settings.box_units == "normalized" or settings.clip_boxes not in (None, "none")
+    ):
+        raise UsageError(
+            "tile offsets need boxes in the scene's own scale, so they do not go with --images, --clip-boxes or "
+            "normalized boxes. Map each tile's boxes back first, and merge that output"
+        )
     if settings.plus_one and settings.box_units == "normalized":
         raise UsageError(
             "--plus-one adds a pixel, but the boxes are normalized. Leave it out, or give --box-units pixels"

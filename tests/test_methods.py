@@ -133,6 +133,55 @@ def test_keypoints_are_averaged_with_their_boxes(cli):
     assert (found["keypoints"], found["x1"]) == ([[1, 5], [1, 2], [3, 4]], [0.25, 50, 0])
 
 
+def test_absent_keypoints_and_earlier_counts(cli):
+    points = [[4, 4, 2, 0, 0, 0, 0, 0, 0], [6, 6, 1, 8, 8, 2, 0, 0, 0]]
+    text = cli.ok(
+        "nms rows.parquet --iou-threshold 1", rows=boxes_table([A, A2], [0.5, 0.5], keypoints=points, merged=[3, 2])
+    ).stdout
+    found = cli.columns("nms - --method average", stdin=text)
+    assert (found["keypoints"], found["merged"]) == ([[5, 5, 2, 8, 8, 2, 0, 0, 0]], [5])
+    found = cli.columns("nms rows.parquet --method union", rows=boxes_table([A, A2], [0.9, 0.8], merged=["yes", "no"]))
+    assert (found["merged"], found["merged_count"]) == (["yes"], [2])
+
+
+def test_fusion_never_guesses_the_models(cli):
+    for folder in "ab":
+        Path(folder).mkdir()
+        for image in "12":
+            Path(folder, f"{image}.csv").write_text("score,x1,y1,x2,y2\n0.9,0,0,1,1\n")
+    assert "Name each model's file or folder apart" in cli.error("nms a --method wbf", 2)
+    assert "names the image" in cli.error("nms a b --method wbf --group-by source", 2)
+    line = "nms rows.parquet --method wbf"
+    assert "--column model=model" in cli.error(line, 2, rows=boxes_table([A], [0.5], model=[0]))
+    assert "--weights" in cli.error(f"{line} --column model=model", 2)
+    options = "--method wbf --column model=model --weights 1,1"
+    assert cli.columns(f"nms rows.parquet {options}")["score"] == [0.25]
+    packed = [(0.5, *A, 0), (0.5, *A, 1), (0.5, *Z, 1)]
+    assert cli.columns(f"nms rows.npy --fields score,x1,y1,x2,y2,model {options}", rows=packed)["score"] == [0.5, 0.25]
+    mixed = {"p": boxes_table([A], [1], label=[0]), "q": boxes_table([A], [1], label=["cat"])}
+    assert "numbers for one model and text" in cli.error("nms p.parquet q.parquet --method wbf", **mixed)
+    with pytest.raises(detpost.UsageError, match="weights"):
+        detpost.suppress([A], [0.9], models=[0], method="wbf")
+
+
+@pytest.mark.parametrize("method", ["soft-linear", "soft-gaussian", "average", "union", "wbf"])
+def test_nothing_in_is_nothing_out(cli, method):
+    assert cli.array(f"nms - --method {method}", "npz", stdin="image,label,score,x1,y1,x2,y2\n")["score"].shape == (0,)
+    assert detpost.suppress([], [], method=method).boxes.shape == (0, 4)
+
+
+def test_tiles_that_could_not_merge_are_asked_about(cli):
+    left, right = (
+        boxes_table([(90, 0, 100, 10)], [0.9], x_off=[0], y_off=[0]),
+        boxes_table([A], [0.8], x_off=[90], y_off=[0]),
+    )
+    line = "nms a.parquet b.parquet --column offset_x=x_off,offset_y=y_off"
+    assert "--files together" in cli.error(line, 2, a=left, b=right)
+    assert cli.kept(f"{line} --files together") == [0]
+    assert "tile offsets" in cli.error("nms a.parquet", 2, a=left.drop_columns("y_off"))
+    assert "scene's own scale" in cli.error(f"{line} --box-units normalized", 2)
+
+
 def test_blazeface_blends(cli):
     offsets, logits = np.zeros((1, 896, 16), np.float32), np.full((1, 896, 1), -9, np.float32)
     offsets[0, 512:514, :6], logits[0, 512:514] = [(56, 56, 32, 32, 0, 0), (60, 56, 32, 32, 16, 0)], 2

@@ -161,6 +161,14 @@ def codes(column: Column) -> tuple[Array, pa.Array]:
     return numbers(encoded.indices), encoded.dictionary
 
 
+def as_lists(column: Column) -> pa.Array:
+    """Splits text that holds a list, as JSON, pandas or NumPy prints it. Other columns stay as they are."""
+    import pyarrow.compute as pc
+
+    column = plain(column)
+    return pc.split_pattern_regex(pc.utf8_trim(column, "[]() "), r"[,\s]+") if is_text(column.type) else column
+
+
 def list_lengths(column: pa.Array) -> Array:
     """With 0 for a null."""
     import pyarrow.compute as pc

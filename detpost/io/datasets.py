@@ -33,6 +33,10 @@ class Dataset(TableInput):
             if member.rows != 0 or filled is self._members
         )
         self.schema = schemas.unify(respelled, name)
+        numeric = {field.name for member in filled for field in member.schema if arrow.is_number(field.type)}
+        self.mixed_columns = [
+            field.name for field in self.schema if field.name in numeric and arrow.is_text(field.type)
+        ]
         self.is_coco = all(member.is_coco for member in filled)
         counts = [member.rows for member in self._members if member.rows is not None]
         self.rows = sum(counts) if len(counts) == len(files) else None

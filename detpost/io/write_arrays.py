@@ -81,7 +81,7 @@ def _from_arrow(name: str, column: Any) -> Array:
     from detpost.io import arrow
 
     column = arrow.plain(column)
-    if arrow.is_number(column.type):
+    if arrow.is_number(column.type) or str(column.type) == "null":
         return arrow.numbers(column)
     if column.null_count:
         raise _unfit(name, "missing values")

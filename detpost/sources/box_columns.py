@@ -49,12 +49,12 @@ class BoxColumns:
         if self._order is None:
             fields = dict(zip((field.name for field in column.type), column.flatten(), strict=True))
             return [arrow.numbers(fields[name], where) for name in self.sides]
-        if arrow.is_text(column.type):  # a list as pandas or NumPy prints it
+        if arrow.is_text(column.type):
             if pc.any(pc.match_substring(column, "{")).as_py():
                 raise DataError(
                     f"{where} holds Python dicts as text. Save the table as Parquet or JSON lines, or flatten the box"
                 )
-            column = pc.split_pattern_regex(pc.utf8_trim(column, "[]() "), r"[,\s]+")
+            column = arrow.as_lists(column)
         if not arrow.is_list(column.type):
             if column.null_count < len(column):
                 raise DataError(f"{where} holds {column.type}, not four numbers. Name the box with --column box=COL")

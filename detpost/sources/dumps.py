@@ -45,8 +45,11 @@ def side_by_side(files: list[DumpFile], settings: Settings) -> Dump:
     for number, dump in enumerate(dumps):
         if (form(dump), len(dump.scores)) != (form(dumps[0]), len(dumps[0].scores)):
             raise DataError(
-                f"{dump.name} and {dumps[0].name} differ in images, classes or types, so they cannot be fused"
+                f"{dump.name} and {dumps[0].name} cannot be fused: one has {len(dump.scores)} images of {form(dump)}, "
+                f"the other {len(dumps[0].scores)} of {form(dumps[0])}. Save them alike"
             )
+        if dump.models is not None:
+            raise UsageError("--column model is for a single input. With several, each is one model")
         dump.models = np.full(dump.scores.shape[:2], number)
     arrays_of = []
     for dump in dumps:

@@ -10,6 +10,7 @@ from detpost.errors import DataError, UsageError
 from detpost.keypoints import NAMES as KEYPOINT_NAMES
 from detpost.settings import Settings
 from detpost.sources import names
+from detpost.sources.base import model_numbers
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -168,6 +169,8 @@ def _assign_fields(views: dict[str, Array], rows: Array, stored: Array, name: st
         carried.pop(f) if f else None for f in (label, objectness, next(iter(keys), None))
     )
     dump.carried = carried
+    model = names.only("model", single, chosen, name) if "model" in chosen else None
+    dump.models = None if model is None else model_numbers(views[model], settings, name)
     if offsets := names.find_offsets(single, chosen, name):
         dump.columns = (*columns, *(views[field] for field in offsets))
     dump.keypoints = next((field for field in carried if field.lower() in KEYPOINT_NAMES), None)
@@ -179,7 +182,7 @@ def _assign_fields(views: dict[str, Array], rows: Array, stored: Array, name: st
     missing += ["label"] * (dump.classes is None and not label and "label" not in chosen)
     for field, view in carried.items() if missing else ():
         if (
-            field not in offsets
+            field not in (*offsets, model)
             and view.ndim == 2
             and (view == np.round(view)).all()
             and 1 < len(np.unique(view)) < view.size

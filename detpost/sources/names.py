@@ -26,8 +26,11 @@ NAMES = {
     "image": "image_id img_id image_path image_file image_name filepath file_name path file image img image_row",
     "frame": "frame frame_id frame_index frame_idx frame_number frame_num frame_no",
     "sequence": "video video_id video_name video_path camera camera_id cam sequence sequence_id seq clip clip_id",
-    "offset_x": "offset_x x_offset window_xmin window_x tile_xmin tile_x shift_x col_off",
-    "offset_y": "offset_y y_offset window_ymin window_y tile_ymin tile_y shift_y row_off",
+    "offset_x": "offset_x x_offset window_xmin window_x tile_xmin tile_x tile_left shift_x col_off x_off "
+    "slice_x patch_x",
+    "offset_y": "offset_y y_offset window_ymin window_y tile_ymin tile_y tile_top shift_y row_off y_off slice_y "
+    "patch_y",
+    "model": "model model_id model_index model_name",
     "rotation": "angle theta rotation x3 y3 x4 y4",
 }
 BOX_ROLES = ("x1", "y1", "x2", "y2", "x", "y", "cx", "cy", "w", "h")
@@ -140,8 +143,8 @@ def find_offsets(names: Sequence[str], chosen: Mapping[str, str], where: str) ->
     """The columns that say where each box's tile lies in its scene, x first, or none."""
     roles = ("offset_x", "offset_y")
     if not any(role in chosen for role in roles):
-        usual = [next(iter(having(role, names)), None) for role in roles]
-        if all(usual):
+        usual = [next(iter(having(role, names)), "COL") for role in roles]
+        if usual != ["COL", "COL"]:
             raise UsageError(
                 f"{where} has what look like tile offsets. Give --column offset_x={usual[0]},offset_y={usual[1]} to "
                 "move the boxes into the scene, or --column offset_x=none if they are there already"
@@ -149,7 +152,7 @@ def find_offsets(names: Sequence[str], chosen: Mapping[str, str], where: str) ->
         return ()
     found = tuple(name for role in roles if role in chosen and (name := only(role, names, chosen, where)))
     if len(found) == 1:
-        raise UsageError("tiles need both offsets. Give --column offset_x=COL,offset_y=COL")
+        raise UsageError("tiles need both offsets, even if one is all zeros. Give --column offset_x=COL,offset_y=COL")
     return found
 
 

@@ -93,6 +93,7 @@ class _Flattened(TableInput):
         self._source, self._finder = source, finder
         self.name, self.is_live, self.is_coco = source.name, source.is_live, source.is_coco
         self.partitions, self.file_column = source.partitions, source.file_column
+        self.mixed_columns = source.mixed_columns
         self.types_are_guessed, self.model_of_file = source.types_are_guessed, source.model_of_file
         self._siblings: set[str] = set()  # columns that came out of a struct
         self._alongside: dict[str, list[str]] = {}  # the lists that run parallel to a list of boxes

@@ -78,6 +78,12 @@ def _source(
     to: str | None,
 ) -> Source:
     every = [file for listed in files for file in listed]
+    is_one_folder = len(files) == 1 and len({file.source for file in every}) > 1
+    if settings.method == "wbf" and is_one_folder and "model" not in (settings.column or {}):
+        raise UsageError(
+            f"--method wbf takes each argument as one model, but {inputs.paths[0]} is one argument with several "
+            "files. Name each model's file or folder apart, or give --column model=COL"
+        )
     others = [file.path for file in every if not arrays.is_array_file(file.path)]
     if not others:
         from detpost.sources.arrays import ArraySource
@@ -109,13 +115,7 @@ def _source(
 
     title = inputs.paths[0] + " and the other inputs" * (len(inputs.paths) > 1)
     dataset = Dataset(title, every, reader)
-    # For fusion each argument is a model, or each file if there is only one argument.
-    models = (
-        [[file.source for file in listed] for listed in files]
-        if files[1:]
-        else [[source] for source in dict.fromkeys(file.source for file in every)]
-    )
-    dataset.model_of_file = {source: number for number, sources in enumerate(models) for source in sources}
+    dataset.model_of_file = {file.source: number for number, listed in enumerate(files) for file in listed}
     return TableSource(dataset, settings, to)
 
 

@@ -79,7 +79,7 @@ def find(source: TableInput, settings: Settings) -> Roles:
         )
     label = _label(source, chosen)
     offsets = names.find_offsets(columns, chosen, where)
-    model = names.only("model", columns, chosen, where)
+    model = names.only("model", columns, chosen, where) if "model" in chosen else None
     placing = (*offsets, *names.having("offset_x", columns), *names.having("offset_y", columns))
     claimed = {*box.columns, *placing, model, score, label, source.file_column, *names.having("name", columns)}
     free = [field.name for field in source.schema if field.name not in claimed and _could_be_key(field.type)]

@@ -42,7 +42,7 @@ class TableRows:
         moves = bool(placement or roles.offsets or outcome.merges)
         changed = self._moved_keypoints(table, outcome, kept, placement) if moves else {}
         if outcome.merges:
-            changed["merged"] = arrow.from_numpy(outcome.merges.sums(None, kept.positions))
+            changed |= _merged_counts(table, outcome, outcome.merges, kept)
         if self._coco is not None:
             ids = ids if placement is None or placement.ids is None else placement.ids
             boxes, scores = base.final_boxes(outcome, kept, placement), outcome.scores[kept.positions]
@@ -75,11 +75,12 @@ class TableRows:
         name = next((name for name in table.column_names if name.lower() in keypoints.NAMES), None)
         if name is None or (self._settings.method == "union" and not placement and not self._roles.offsets):
             return {}
-        where, column = f"{self._where}: column {name!r}", arrow.plain(table[name])
+        where, column = f"{self._where}: column {name!r}", arrow.as_lists(table[name])
         lengths = arrow.list_lengths(column) if arrow.is_list(column.type) else None
         if lengths is None or (lengths != lengths[:1]).any() or pa.types.is_nested(column.type.value_type):
             raise DataError(
-                f"{where} must hold equally long lists of numbers, to move with the boxes. Flatten or rename it"
+                f"{where} must hold an equally long, flat list of numbers in every row, to move with the boxes. "
+                "Make it so, or rename it"
             )
         values = arrow.numbers(column.flatten(), where).reshape(len(column), int(lengths.max(initial=0)))
         if not values.size:
@@ -94,6 +95,15 @@ class TableRows:
 
         moved = keypoints.following_boxes(points_of, self._settings, outcome, kept, placement)
         return {name: arrow.from_numpy(moved.reshape(len(moved), values.shape[1]))}
+
+
+def _merged_counts(table: pa.Table, outcome: Outcome, merges: methods.Merges, kept: Kept) -> dict[str, pa.Array]:
+    """Counts from an earlier run add up. Another column of that name is left alone."""
+    earlier = table["merged"] if "merged" in table.column_names else None
+    if earlier is not None and pa.types.is_integer(earlier.type) and not earlier.null_count:
+        counts = merges.sums(arrow.numbers(earlier)[outcome.rows[merges.members]], kept.positions)
+        return {"merged": arrow.from_numpy(counts.astype(np.int64))}
+    return {"merged" if earlier is None else "merged_count": arrow.from_numpy(merges.sums(None, kept.positions))}
 
 
 def _with_columns(table: pa.Table, columns: dict[str, pa.Array]) -> pa.Table:

@@ -52,13 +52,10 @@ class TableSource:
         self._source = source = nested.flattened(source, settings)
         self._roles = found = roles.find(source, settings)
         if settings.method == "wbf":
-            files = len(set(source.model_of_file.values()))
-            if not found.keys and len(source.model_of_file) > files:
-                raise UsageError("fusing several files a model needs an image key in them. Give --group-by COL")
-            models = max(files, 1) if found.model is None else len(settings.weights or [1])
-            settings = dataclasses.replace(base.with_weights(settings, models), files="together")
+            settings = _for_fusion(source, found, settings)
         self._settings = settings
         self._keys = self._image_keys()
+        self._check_tiles()
         class_names, self._limits = base.class_names(settings), base.image_limits(settings)
         self._rule = Rule(settings, FORMATS[found.box.format][0], class_names=class_names)
         self._originals = base.originals(settings)
@@ -83,6 +80,19 @@ class TableSource:
                 "Give --files together if it is the same image, or --files apart if not"
             )
         return apart
+
+    def _check_tiles(self) -> None:
+        """Tiles that each count as an image of their own would never be merged."""
+        source, keys, offsets = self._source, self._keys, list(self._roles.offsets)
+        if not (offsets and keys) or source.is_live or self._settings.stated & {"group_by", "files"}:
+            return
+        tiles = grouping.count_images(source, [*keys, *offsets])
+        if grouping.count_images(source, keys) == tiles and grouping.count_images(source, offsets) > 1:
+            raise UsageError(
+                f"{source.name}: each {','.join(keys)} has just one tile, so nothing would merge across tiles. "
+                "Name the "
+                "scene with --group-by COL, or give --group-by none --files together if it is all one"
+            )
 
     def tasks(self) -> Iterator[Task]:
         source, images, rows = self._source, 0, 0
@@ -176,6 +186,27 @@ class TableSource:
         if arrow.is_number(heads.type):
             return arrow.numbers(heads)
         return np.array(list(map(str, heads.to_pylist())), object)
+
+
+def _for_fusion(source: TableInput, found: roles.Roles, settings: Settings) -> Settings:
+    inputs = max(len(set(source.model_of_file.values())), 1)
+    if "model" not in (settings.column or {}) and (usual := names.having("model", source.schema.names)):
+        raise UsageError(
+            f"{source.name} has a column {usual[0]!r}. Give --column model={usual[0]} if it numbers the models, "
+            "or --column model=none"
+        )
+    if source.file_column in found.keys or (not found.keys and len(source.model_of_file) > inputs):
+        raise UsageError("fusing several files a model needs a column in them that names the image. Add one")
+    if found.label in source.mixed_columns:
+        raise DataError(
+            f"{source.name}: {found.label!r} holds numbers for one model and text for another. Make them alike"
+        )
+    if found.model is not None and settings.weights is None:
+        raise UsageError("--column model needs --weights, one for each model, since a model may have found nothing")
+    models = inputs if found.model is None else len(settings.weights or ())
+    return dataclasses.replace(
+        base.with_weights(settings, models), files="together", stated=settings.stated | {"files"}
+    )
 
 
 def _has_no_detections(schema: pa.Schema, settings: Settings) -> bool:
