@@ -49,7 +49,11 @@ def blocks(read: Callable[[int], bytes], name: str, quoted: bool) -> Iterator[by
 
 
 def csv_parser(
-    first: bytes, name: str, given: Sequence[str | None] | None, is_key: Callable[[str], bool]
+    first: bytes,
+    name: str,
+    given: Sequence[str | None] | None,
+    is_key: Callable[[str], bool],
+    keeps_text: Callable[[str], bool],
 ) -> tuple[Parser, bytes]:
     """A parser for the file that begins with this block, and the block without its header."""
     import pyarrow.csv
@@ -108,7 +112,9 @@ def csv_parser(
         if all(column.null_count for column in table.columns):  # spreadsheets leave rows of empty cells
             filled = np.logical_or.reduce([arrow.numbers(column.is_valid()) for column in table.columns])
             table = arrow.take(table, np.flatnonzero(filled))
-        return pa.table({column: _narrowest(arrow.whole(table[column]), is_key(column)) for column in wanted})
+        typed = {column: _narrowest(arrow.whole(table[column]), is_key(column)) for column in wanted}
+        doubtful = [column for column in wanted if typed[column].type == pa.float64() and keeps_text(column)]
+        return pa.table(typed | {schemas.AS_WRITTEN + column: table[column] for column in doubtful})
 
     return parse, first
 

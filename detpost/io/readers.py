@@ -31,6 +31,7 @@ class Reading(NamedTuple):
     kind: str | None = None  # of standard input, and of files whose names do not tell
     columns: Sequence[str | None] | None = None  # of text that has no header; None skips one
     is_key: Callable[[str], bool] = lambda name: False  # a column whose text must not become a fraction
+    is_measure: Callable[[str], bool] = lambda name: False  # a column that can only be numbers
     live: bool = False
     threads: int = 1
     is_shard: bool = False  # one of several, which may be empty
@@ -79,6 +80,10 @@ class Reader:
         self._spool = self._spool or spool.Spool(_SPOOLED_IN_MEMORY)
         return streams.SpooledInput(name, parsed, self._spool)
 
+    def _may_be_text(self, column: str) -> bool:
+        """A live input's numbers never turn into text."""
+        return not self._options.live and not self._options.is_measure(column)
+
     def _parsed(self, stream: "_Stream", name: str, kind: str, cleanup: contextlib.ExitStack) -> Iterator[pa.Table]:
         """At least one table."""
         with cleanup, reading(name, {"arrow": "Arrow", "csv": "CSV"}.get(kind, "JSON lines")):
@@ -101,7 +106,9 @@ class Reader:
                         yield pa.table({})
                         return
                     raise DataError(f"{name} is empty, without even column names. Check what wrote it")
-                parse, first = lines.csv_parser(first, name, self._options.columns, self._options.is_key)
+                parse, first = lines.csv_parser(
+                    first, name, self._options.columns, self._options.is_key, self._may_be_text
+                )
             else:
                 parse = lines.json_parser(name)
             yield parse(first)

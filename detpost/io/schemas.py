@@ -8,6 +8,9 @@ import pyarrow as pa
 from detpost.errors import DataError
 from detpost.io import arrow
 
+# Marks a copy of a block's fractions as they were written, in case a later block shows that they are text.
+AS_WRITTEN = "\0"
+
 
 def unify(schemas: Iterable[pa.Schema], where: str, numbers_to_text: bool = True) -> pa.Schema:
     distinct = list(dict.fromkeys(schema.remove_metadata() for schema in schemas))

@@ -19,7 +19,7 @@ class SpooledInput(TableInput):
         rows, seen = 0, dict[pa.Schema, None]()
         for table in tables:
             rows += table.num_rows
-            seen[table.schema] = None
+            seen[pa.schema([field for field in table.schema if not field.name.startswith(schemas.AS_WRITTEN)])] = None
             self._tickets.append(spool.put(table))
         self.rows = rows
         # Spreadsheets leave empty columns with no name.
@@ -31,7 +31,11 @@ class SpooledInput(TableInput):
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         schema = self.schema if columns is None else pa.schema(map(self.schema.field, columns))
         for ticket in self._tickets:
-            yield from in_batches(schemas.conform(self._spool.get(ticket), schema, self.name))
+            table = self._spool.get(ticket)
+            for name in (field.name for field in schema if field.type == pa.string()):
+                if schemas.AS_WRITTEN + name in table.column_names:
+                    table = table.drop_columns(name).append_column(name, table[schemas.AS_WRITTEN + name])
+            yield from in_batches(schemas.conform(table, schema, self.name))
 
 
 class LiveInput(TableInput):

@@ -104,6 +104,7 @@ def _source(
             kind=inputs.kind,
             columns=_column_names(settings),
             is_key=lambda name: names.normal(name) in keys or names.role_of(name) in ("image", "sequence"),
+            is_measure=lambda name: names.role_of(name) in (*names.BOX_ROLES, "score"),
             live=settings.grouped and is_single,
             threads=threads,
             is_shard=not is_single,

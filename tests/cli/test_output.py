@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from detpost.cli import terminal
 from tests.paths import SAMPLES
 from tests.running import A2, A, Z, boxes_table, corners
 
@@ -100,6 +101,16 @@ def test_the_report_and_the_summary(cli):
     assert "suppress (ms)" in result.stderr
     assert not result.stdout
     assert not cli.ok(f"{SAMPLE} --quiet").stderr
+
+
+def test_progress_appears_for_long_work_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    for seconds, shown in ((1000, False), (-1, True)):
+        monkeypatch.setattr(terminal, "_PROGRESS_AFTER_SECONDS", seconds)
+        with terminal.progress(True) as advance:
+            advance(0.5)
+        assert ("50%" in capsys.readouterr().err) == shown
 
 
 def test_the_gpu_report_times_transfers_apart(cli, cupy):

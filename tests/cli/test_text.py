@@ -82,6 +82,13 @@ def test_types_may_change_late_in_a_file(cli, monkeypatch):
     assert cli.columns("nms - --from jsonl --grouped", stdin=lines)["xyxy"][-1] == [0, 0, 1, 1.5]
 
 
+def test_text_that_looked_like_fractions_at_first_is_not_altered(cli, monkeypatch):
+    monkeypatch.setattr("detpost.io.lines.BLOCK_BYTES", 64)
+    rows = "".join(f"{n},0,1,0,0,1,1,{'1.10' if n < 30 else 'x'},0.50\n" for n in range(31))
+    found = cli.columns("nms -", stdin="image,label,score,x1,y1,x2,y2,version,depth\n" + rows)
+    assert (found["version"][::30], found["depth"][0], len(found)) == (["1.10", "x"], 0.5, 10)
+
+
 def test_ids_beyond_int64_in_json_are_never_merged(cli):
     lines = "\n".join(json.dumps(RECORDS[0] | {"image_id": 2**63 + number}) for number in (1, 2))
     assert cli.columns("nms - --from jsonl --box-format xywh", stdin=lines)["image_id"] == [
