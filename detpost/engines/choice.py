@@ -81,8 +81,9 @@ class AutoEngine:
     def _agrees(self, batch: Batch, verdicts: Array) -> bool:
         """Whether a new card and driver keep what the CPU keeps, as far as both went before their limits."""
         own = self._cpu.suppress(batch)
-        self._trusts_gpu = not (((own == KEPT) & (verdicts >= 0)) | ((own >= 0) & (verdicts == KEPT))).any()
-        return self._trusts_gpu
+        agrees = not (((own == KEPT) & (verdicts >= 0)) | ((own >= 0) & (verdicts == KEPT))).any()
+        self._trusts_gpu = agrees and bool((own >= 0).any())  # a batch with no overlaps shows nothing
+        return agrees
 
     def _check_pace(self, candidates: int) -> None:
         with self._lock:

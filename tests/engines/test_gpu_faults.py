@@ -111,6 +111,14 @@ def test_auto_stays_where_the_gpu_would_be_no_faster(auto, monkeypatch):
     assert auto.name == "cpu"
 
 
+def test_auto_does_not_trust_a_gpu_whose_first_batch_differs(auto):
+    with simulated_gpu(transform=lambda source: source.replace("whole)) > threshold", "whole)) > 0.99")):
+        auto.review(0.1)
+        assert_agrees_with_the_cpu(auto, batch_of(2, 2))
+    assert auto.name == "cpu"
+    assert "first batch differed" in auto.reason
+
+
 def test_auto_leaves_a_gpu_that_proves_slower(auto, monkeypatch):
     monkeypatch.setattr("detpost.engines.gpu.engine.perf_counter", itertools.count(0, 100).__next__)
     with simulated_gpu():
