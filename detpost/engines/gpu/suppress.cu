@@ -215,7 +215,8 @@ __device__ int search_window(const Box* __restrict__ boxes, const int* __restric
         for (int load = 0; load < LOADS; load++) {
             const int other = min(first + 32 * load + lane, position);
             const bool rival = (groups[other] == group) & (other < position);
-            overlaps |= (unsigned)(suppresses(boxes[rival ? other : position], box, rival ? threshold : 2)) << load;
+            const Box rival_box = boxes[rival ? other : position];
+            overlaps |= (unsigned)(rival && suppresses(rival_box, box, threshold)) << load;
         }
         if (!__ballot_sync(ALL_LANES, overlaps)) continue;
         for (int load = 0; load < LOADS; load++) {
