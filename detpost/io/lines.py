@@ -182,7 +182,7 @@ def json_parser(name: str) -> Parser:
                 if line.strip()
             ]
             return arrow.from_records(records, name)
-        schema = pa.schema([field.with_type(_dates_as_text(field.type)) for field in table.schema])
+        schema = pa.schema(schemas.retyped(pa.struct(table.schema), pa.types.is_timestamp, pa.string()))
         if schema != table.schema:  # pyarrow turns text that looks like a date into a timestamp
             table = pyarrow.json.read_json(pa.BufferReader(block), read, pyarrow.json.ParseOptions(schema))
         return table
@@ -198,11 +198,3 @@ def _lost_digits(column: pa.ChunkedArray) -> bool:
 def _depth(block: bytes) -> int:
     brackets = np.frombuffer(block.translate(None, _NOT_BRACKETS), np.uint8)
     return int(np.where(brackets & 2, 1, -1).cumsum().max(initial=0))  # bit 1 is set in [ and {, not in ] and }
-
-
-def _dates_as_text(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_dates_as_text(field.type)) for field in kind])
-    if pa.types.is_list(kind):
-        return pa.list_(_dates_as_text(kind.value_type))
-    return pa.string() if pa.types.is_timestamp(kind) else kind

@@ -120,7 +120,10 @@ class TableSource:
             doubt.see(table)
         measured = (*self._roles.box.columns, self._roles.score)
         fields = [
-            field.with_type(_fractional(field.type)) if field.name in measured else field for field in table.schema
+            field.with_type(schemas.retyped(field.type, pa.types.is_integer, pa.float64()))
+            if field.name in measured
+            else field
+            for field in table.schema
         ]
         return table.cast(pa.schema(fields)) if self._source.types_are_guessed else table
 
@@ -216,14 +219,6 @@ def _has_no_detections(schema: pa.Schema, settings: Settings) -> bool:
     return schemas.is_blank(schema) and not any(
         names.role_of(name) in ("score", "box") or names.normal(name) in named for name in filled
     )
-
-
-def _fractional(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_fractional(field.type)) for field in kind])
-    if pa.types.is_list(kind):
-        return pa.list_(_fractional(kind.value_type))
-    return pa.float64() if pa.types.is_integer(kind) else kind
 
 
 def _labels(column: pa.Array, where: str, locate: Callable[[int, int], str]) -> Labels:
